@@ -1,0 +1,43 @@
+"""The error for input that the user can mend, and the checks that raise it."""
+
+import difflib
+import math
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """Bad input. The message names the cause and the way out; commands print it alone."""
+
+
+def check_range(
+    name: str,
+    value: float | None,
+    *,
+    at_least: float | None = None,
+    above: float | None = None,
+    at_most: float | None = None,
+    below: float | None = None,
+) -> None:
+    """Refuse a number that is not finite or is out of bounds. None, for "unset", passes."""
+    if value is None:
+        return
+    if (
+        not -math.inf < value < math.inf
+        or (at_least is not None and value < at_least)
+        or (above is not None and value <= above)
+        or (at_most is not None and value > at_most)
+        or (below is not None and value >= below)
+    ):
+        bounds = {"at least": at_least, "above": above, "at most": at_most, "below": below}
+        valid = " and ".join(f"{k} {bound:,}" for k, bound in bounds.items() if bound is not None)
+        raise InputError(f"{name} must be {valid or 'finite'}, not {value}.")
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
+    """The error for a name that is not among the known ones, with the nearest that is."""
+    known = list(known)
+    if nearest := difflib.get_close_matches(name, known, n=1):
+        way_out = f"Did you mean {nearest[0]!r}?"
+    else:
+        way_out = f"Choose from: {', '.join(known)}." if known else "There are none to choose."
+    return InputError(f"Unknown {kind} {name!r}. {way_out}")

@@ -1,0 +1,146 @@
+"""Specs: `name` or `name:key=value,key=value`, the one way to choose any part."""
+
+import ast
+import inspect
+import pkgutil
+import re
+import types
+import typing
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+from ddp_byz.errors import InputError, unknown
+
+Table = Mapping[str, Callable[..., Any]]
+
+
+class Spec(NamedTuple):
+    name: str
+    options: dict[str, str]
+
+    def __str__(self) -> str:
+        options = ",".join(f"{key}={value}" for key, value in self.options.items())
+        return f"{self.name}:{options}" if options else self.name
+
+
+def fold(name: str) -> str:
+    """A built-in name as the tables spell it."""
+    return name.strip().lower().replace("-", "_")
+
+
+def parse(text: str) -> Spec:
+    name, _, rest = (part.strip() for part in text.partition(":"))
+    if not name:
+        raise InputError(f"The spec {text!r} has no name. Write name or name:key=value.")
+    options: dict[str, str] = {}
+    for option in filter(str.strip, rest.split(",")):
+        key, _, value = (part.strip() for part in option.partition("="))
+        if not key or not value:
+            raise InputError(f"In {text!r}, write {option.strip()!r} as key=value.")
+        key = key.replace("-", "_") if "." in name else fold(key)
+        if key in options:
+            raise InputError(f"In {text!r}, {key!r} is given twice.")
+        options[key] = value
+    return Spec(name if "." in name else fold(name), options)
+
+
+def split_chain(text: str) -> list[str]:
+    """Split at each `+` that is not the sign of a number or of its exponent."""
+    return re.split(r"\+(?![\d.])", text)
+
+
+def canonical(text: str) -> str:
+    """One spelling for specs and chains that differ in case, dashes, spaces or key order."""
+    specs = map(parse, split_chain(text))
+    return "+".join(str(Spec(name, dict(sorted(options.items())))) for name, options in specs)
+
+
+def resolve(text: str, table: Table, kind: str, given: Collection[str] = ()) -> partial[Any]:
+    """The class or function that a spec names, bound to its checked options.
+
+    `given` names the parameters that the caller supplies, which a spec cannot set.
+    """
+    name, options = parse(text)
+    if "." not in name and name not in table:
+        raise unknown(kind, name, table)
+    target = _import(name, kind) if "." in name else table[name]
+    accepted = parameters(target, given)
+    values = {}
+    for key, value in options.items():
+        if key not in accepted:
+            raise unknown(f"{name} parameter", key, accepted)
+        values[key] = _convert(value, accepted[key].annotation, f"{name}:{key}")
+    for key, parameter in accepted.items():
+        if parameter.default is parameter.empty and key not in values:
+            raise InputError(f"The {kind} {name} needs a value: write {name}:{key}=...")
+    return partial(target, **values)
+
+
+def parameters(
+    target: Callable[..., Any], given: Collection[str] = ()
+) -> dict[str, inspect.Parameter]:
+    """The parameters that a spec can set."""
+    try:
+        signature = inspect.signature(target, eval_str=True)
+    except NameError:  # annotations that are imported for type checkers only
+        signature = inspect.signature(target)
+    return {
+        name: parameter
+        for name, parameter in signature.parameters.items()
+        if name not in given
+        and parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+    }
+
+
+def describe(table: Table, given: Collection[str] = ()) -> dict[str, str]:
+    """Each entry as a spec with its defaults, and the first line of its docstring."""
+    described = {}
+    for name, target in table.items():
+        defaults = {
+            key: "..." if parameter.default is parameter.empty else str(parameter.default)
+            for key, parameter in parameters(target, given).items()
+        }
+        described[str(Spec(name, defaults))] = (inspect.getdoc(target) or "").partition("\n")[0]
+    return described
+
+
+def _import(path: str, kind: str) -> Callable[..., Any]:
+    try:
+        target = pkgutil.resolve_name(path)
+    except Exception as error:  # a user's module can fail in any way
+        cause = f"{type(error).__name__}: {error}"
+        raise InputError(f"Cannot import the {kind} {path!r}. {cause}") from error
+    if not callable(target):
+        raise InputError(f"The {kind} {path!r} is not a class or a function.")
+    return target
+
+
+def _convert(text: str, annotation: Any, label: str) -> Any:
+    """An option's text as the type that its parameter is annotated with."""
+    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    expected: list[str] = []
+    allowed = typing.get_args(annotation) if is_union else (annotation,)
+    if type(None) in allowed and fold(text) == "none":
+        return None
+    for kind in allowed:
+        if kind is bool or typing.get_origin(kind) is Literal:
+            choices = {fold(str(value)): value for value in typing.get_args(kind) or (True, False)}
+            if fold(text) in choices:
+                return choices[fold(text)]
+            expected += choices
+        elif kind in (int, float, str):
+            try:
+                return kind(text)
+            except ValueError:
+                expected.append("a whole number" if kind is int else "a number")
+        elif kind is not type(None):
+            return _literal(text)
+    raise InputError(f"{label} must be {' or '.join(expected)}, not {text!r}.")
+
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval(text.capitalize() if text in ("true", "false", "none") else text)
+    except (ValueError, SyntaxError):
+        return text

@@ -1,0 +1,1 @@
+"""One trainer for both modes: settings, workers, the loop, checkpoints and metrics."""
