@@ -1,12 +1,26 @@
-"""The error for input that the user can mend, and the checks that raise it."""
+"""Errors that a user can act on, and the checks that raise them."""
 
 import difflib
 import math
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class InputError(ValueError):
     """Bad input. The message names the cause and the way out; commands print it alone."""
+
+    exit_code = 2
+
+
+class BoundError(InputError):
+    """A rule or an attack is not defined for this number of workers and attackers."""
+
+
+class Stopped(Exception):
+    """A signal ended a run, which was saved first."""
+
+    exit_code = 130
 
 
 def check_range(
@@ -41,3 +55,13 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     else:
         way_out = f"Choose from: {', '.join(known)}." if known else "There are none to choose."
     return InputError(f"Unknown {kind} {name!r}. {way_out}")
+
+
+@contextmanager
+def exit_on_error() -> Iterator[None]:
+    """For commands: end with the message alone, where a traceback would tell the user nothing."""
+    try:
+        yield
+    except (InputError, Stopped) as error:
+        print(error, file=sys.stderr, flush=True)
+        raise SystemExit(error.exit_code) from None
