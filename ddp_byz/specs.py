@@ -118,6 +118,8 @@ def _import(path: str, kind: str) -> Callable[..., Any]:
 
 def _convert(text: str, annotation: Any, label: str) -> Any:
     """An option's text as the type that its parameter is annotated with."""
+    if typing.get_origin(annotation) is typing.Annotated:
+        annotation = typing.get_args(annotation)[0]
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     expected: list[str] = []
     allowed = typing.get_args(annotation) if is_union else (annotation,)

@@ -1,0 +1,33 @@
+"""What is learnt: datasets, partitions, models, optimisers and learning-rate schedules."""
+
+from ddp_byz.tasks.datasets import DATASETS, find_dataset, load_dataset
+from ddp_byz.tasks.models import MODELS, find_model, make_model
+from ddp_byz.tasks.optimizers import OPTIMIZERS, find_optimizer, make_optimizer
+from ddp_byz.tasks.partitions import PARTITIONS, find_partition, partition
+from ddp_byz.tasks.schedules import SCHEDULES, find_schedule, make_schedule
+from ddp_byz.tasks.splits import Dataset, Split
+
+__all__ = [
+    "DATASETS",
+    "MODELS",
+    "OPTIMIZERS",
+    "PARTITIONS",
+    "SCHEDULES",
+    "Dataset",
+    "Split",
+    "check_specs",
+    "load_dataset",
+    "make_model",
+    "make_optimizer",
+    "make_schedule",
+    "partition",
+]
+
+
+def check_specs(*, dataset: str, partition: str, model: str, optimizer: str, schedule: str) -> None:
+    """Refuse an unknown name, an unknown key or a value out of range, without loading data."""
+    find_dataset(dataset)
+    find_partition(partition)
+    find_model(model)
+    find_optimizer(optimizer)
+    find_schedule(schedule)

@@ -1,0 +1,113 @@
+"""Datasets. Each entry returns (train, test), which `load_dataset` checks and standardises."""
+
+import functools
+import gzip
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ddp_byz.errors import InputError
+from ddp_byz.tasks import downloads
+from ddp_byz.tasks.options import find, offer
+from ddp_byz.tasks.splits import Dataset, as_dataset
+
+Arrays = list[tuple[np.ndarray, np.ndarray]]
+
+MNIST_FOLDER = Path(__file__).with_name("mnist")
+IDX_FILES = (
+    *("train-images-idx3-ubyte.gz", "train-labels-idx1-ubyte.gz"),
+    *("t10k-images-idx3-ubyte.gz", "t10k-labels-idx1-ubyte.gz"),
+)
+
+
+def mnist() -> Arrays:
+    """Handwritten digits, 1 x 28 x 28; it ships with the package."""
+    return _read_idx_folder(MNIST_FOLDER)
+
+
+def fashion_mnist(data_dir: Path) -> Arrays:
+    """Ten kinds of clothing, 1 x 28 x 28; kept in --data-dir."""
+    if any((data_dir / name).exists() for name in IDX_FILES):
+        folder = data_dir
+    else:
+        folder = data_dir / "FashionMNIST" / "raw"  # where torchvision keeps them
+        if not all((folder / name).exists() for name in IDX_FILES):
+            from torchvision.datasets import FashionMNIST
+
+            for name, md5 in FashionMNIST.resources:
+                downloads.download(FashionMNIST.mirrors[0] + name, folder / name, md5)
+    arrays = _read_idx_folder(folder)
+    if np.array_equal(arrays[1][1], _read_idx(MNIST_FOLDER / IDX_FILES[-1])):
+        raise InputError(f"{folder} holds MNIST under the same names. Choose another --data-dir.")
+    return arrays
+
+
+def cifar10(data_dir: Path) -> Arrays:
+    """Photographs in 10 classes, 3 x 32 x 32; kept in --data-dir."""
+    from torchvision.datasets import CIFAR10
+
+    return _read_cifar(CIFAR10, data_dir)
+
+
+def cifar100(data_dir: Path) -> Arrays:
+    """Photographs in 100 classes, 3 x 32 x 32; kept in --data-dir."""
+    from torchvision.datasets import CIFAR100
+
+    return _read_cifar(CIFAR100, data_dir)
+
+
+DATASETS: dict[str, Any] = {f.__name__: f for f in (mnist, fashion_mnist, cifar10, cifar100)}
+
+
+def find_dataset(spec: str) -> functools.partial[Any]:
+    return find(spec, DATASETS, "dataset", given=["data_dir"])
+
+
+@functools.lru_cache(maxsize=1)
+def load_dataset(spec: str, data_dir: str | Path) -> Dataset:
+    """The whole dataset on the CPU. The last one is kept for the next call: do not change it."""
+    read = find_dataset(spec)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)  # so that random data is the same on all ranks
+            return as_dataset(offer(read, data_dir=Path(data_dir).expanduser()))
+    except Exception as error:  # a user's code can fail in any way
+        cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+        raise InputError(f"Cannot load the dataset {spec}. {cause}") from error
+
+
+def _read_idx_folder(folder: Path) -> Arrays:
+    arrays = [_read_idx(folder / name) for name in IDX_FILES]
+    return [(arrays[0], arrays[1]), (arrays[2], arrays[3])]
+
+
+def _read_idx(path: Path) -> np.ndarray:
+    """An array in MNIST's format: the number of axes in byte 3, their sizes, then the bytes."""
+    if not path.is_file():
+        raise InputError(f"{path} is missing.")
+    try:
+        data = gzip.decompress(path.read_bytes())
+        shape = np.frombuffer(data, ">u4", count=data[3], offset=4)
+        return np.frombuffer(data, np.uint8, offset=4 + shape.nbytes).reshape(shape).copy()
+    except (gzip.BadGzipFile, EOFError, zlib.error, IndexError, ValueError) as error:
+        raise InputError(f"{path} is cut short or damaged. Replace or delete it.") from error
+
+
+def _read_cifar(source: Any, data_dir: Path) -> Arrays:
+    folder, archive = data_dir / source.base_folder, data_dir / source.filename
+    if not folder.exists():
+        downloads.download(source.url, archive, source.tgz_md5)
+        downloads.unpack(archive, folder, source.tgz_md5)
+    try:
+        splits = [source(data_dir, train=train) for train in (True, False)]
+    except RuntimeError as error:  # torchvision does not say which file failed its checksum
+        meta = source.meta["filename"], source.meta["md5"]
+        files = [*source.train_list, *source.test_list, meta]
+        bad = ", ".join(name for name, md5 in files if not downloads.is_whole(folder / name, md5))
+        raise InputError(
+            f"Missing or cut short in {folder}: {bad}. Delete that folder to get it again."
+        ) from error
+    return [(split.data.transpose(0, 3, 1, 2), np.array(split.targets)) for split in splits]

@@ -1,0 +1,119 @@
+"""Models. Each maps a batch of inputs to logits."""
+
+import math
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from ddp_byz import specs
+from ddp_byz.errors import InputError
+from ddp_byz.tasks.options import Count, Fraction, find, offer
+
+Shape = tuple[int, ...]
+
+SMALL_IMAGE = 64  # pixels a side, up to which a ResNet's stem must not shrink its input
+
+
+def logistic(shape: Shape, classes: int) -> nn.Module:
+    """Multinomial logistic regression."""
+    return nn.Sequential(nn.Flatten(), nn.Linear(math.prod(shape), classes))
+
+
+def mlp(shape: Shape, classes: int, hidden: Count = 32) -> nn.Module:
+    """One hidden layer with ReLU."""
+    return nn.Sequential(
+        nn.Flatten(), nn.Linear(math.prod(shape), hidden), nn.ReLU(), nn.Linear(hidden, classes)
+    )
+
+
+def cnn(
+    shape: Shape,
+    classes: int,
+    hidden: Count = 128,
+    dropout: Fraction = 0.25,
+    dense_dropout: Fraction = 0.0,
+    second_relu: bool = True,
+) -> nn.Module:
+    """Two 3 x 3 convolutions, max-pooling and two dense layers; 1,199,882 weights on MNIST."""
+    channels, height, width = _image("cnn", shape, least_side=6)
+    return nn.Sequential(
+        nn.Conv2d(channels, 32, 3),
+        nn.ReLU(),
+        nn.Conv2d(32, 64, 3),
+        nn.MaxPool2d(2),
+        # ReLU commutes with max-pooling, and has a quarter of the work after it.
+        nn.ReLU() if second_relu else nn.Identity(),
+        nn.Dropout(dropout),
+        nn.Flatten(),
+        nn.Linear(64 * ((height - 4) // 2) * ((width - 4) // 2), hidden),
+        nn.ReLU(),
+        nn.Dropout(dense_dropout),
+        nn.Linear(hidden, classes),
+    )
+
+
+def classifier(name: str, shape: Shape, classes: int) -> nn.Module:
+    """This or any other of torchvision's classifiers, with random weights, fitted to the images."""
+    from torchvision import models
+
+    channels, height, width = _image(name, shape, least_side=1)
+    has_side_outputs = name in ("googlenet", "inception_v3")
+    options = {"aux_logits": False, "init_weights": True} if has_side_outputs else {}
+    model = models.get_model(name, weights=None, num_classes=classes, **options)
+    if not isinstance(model, models.ResNet):
+        if channels not in (1, 3):
+            raise InputError(f"{name} needs 1 or 3 channels, not {channels}. ResNets take any.")
+        side = 299 if name == "inception_v3" else 224
+        return nn.Sequential(nn.Upsample((side, side), mode="bilinear"), _Colour(), model)
+    if max(height, width) <= SMALL_IMAGE:
+        model.conv1 = nn.Conv2d(channels, 64, 3, padding=1, bias=False)
+        model.maxpool = nn.Identity()
+    elif channels != 3:
+        model.conv1 = nn.Conv2d(channels, 64, 7, stride=2, padding=3, bias=False)
+    return model
+
+
+class _Colour(nn.Module):
+    def forward(self, images: Tensor) -> Tensor:
+        return images.expand(-1, 3, -1, -1)
+
+
+def _image(model: str, shape: Shape, least_side: int) -> Shape:
+    if len(shape) != 3 or min(shape[1:]) < least_side:
+        raise InputError(
+            f"{model} needs images (channels, height, width) of at least {least_side} x "
+            f"{least_side}, not inputs of shape {tuple(shape)}. Try --model mlp."
+        )
+    return shape
+
+
+def _torchvision_entry(name: str) -> Any:
+    entry = partial(classifier, name)
+    entry.__doc__ = classifier.__doc__
+    return entry
+
+
+MODELS: dict[str, Any] = {
+    "logistic": logistic,
+    "mlp": mlp,
+    "cnn": cnn,
+    "resnet18": _torchvision_entry("resnet18"),
+}
+
+
+def find_model(spec: str) -> partial[Any]:
+    name, table = specs.parse(spec).name, MODELS
+    if name not in table and "." not in name:
+        from torchvision import models
+
+        table = table | {other: _torchvision_entry(other) for other in models.list_models(models)}
+    return find(spec, table, "model", given=["shape", "classes"])
+
+
+def make_model(spec: str, shape: Shape, classes: int) -> nn.Module:
+    """A new model for inputs of this shape, its weights drawn from torch's global generator."""
+    model = offer(find_model(spec), shape=tuple(shape), classes=classes)
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The model {spec} must be an nn.Module, not a {type(model).__name__}.")
+    return model

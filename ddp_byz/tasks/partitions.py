@@ -1,0 +1,93 @@
+"""Partitions: which training samples each worker holds."""
+
+from functools import partial
+from typing import Annotated, Any
+
+import numpy as np
+from numpy.random import Generator
+
+from ddp_byz.errors import InputError
+from ddp_byz.tasks.options import Count, Range, find, offer
+
+Parts = list[np.ndarray]
+
+
+def iid(labels: np.ndarray, workers: int, rng: Generator) -> Parts:
+    """Equal parts, drawn at random."""
+    return np.array_split(rng.permutation(len(labels)), workers)
+
+
+def by_label(labels: np.ndarray, workers: int, rng: Generator) -> Parts:
+    """Sort by label and cut into equal parts, in the workers' order."""
+    return np.array_split(np.argsort(labels, kind="stable"), workers)
+
+
+def shards(labels: np.ndarray, workers: int, rng: Generator, per_worker: Count = 2) -> Parts:
+    """Sort by label, cut into equal shards, and deal them at random (McMahan et al. 2017)."""
+    if workers * per_worker > len(labels):
+        raise InputError(
+            f"{len(labels):,} samples cannot fill {per_worker:,} shards for each of {workers:,} "
+            "workers. Lower shards:per_worker or --workers."
+        )
+    pieces = by_label(labels, workers * per_worker, rng)
+    hands = rng.permutation(len(pieces)).reshape(workers, per_worker)
+    return [np.concatenate([pieces[i] for i in hand]) for hand in hands]
+
+
+def dirichlet(
+    labels: np.ndarray,
+    workers: int,
+    rng: Generator,
+    alpha: Annotated[float, Range(above=0, at_most=10**9)] = 0.5,
+) -> Parts:
+    """Share each class by a Dirichlet draw; the smaller alpha, the more the parts differ."""
+    owners = np.empty(len(labels), dtype=np.int64)
+    for label, count in zip(*np.unique(labels, return_counts=True), strict=True):
+        shares = rng.dirichlet(np.full(workers, alpha))
+        owners[labels == label] = rng.choice(workers, count, p=shares)
+    sizes = np.bincount(owners, minlength=workers)
+    parts = np.split(np.argsort(owners, kind="stable"), sizes.cumsum()[:-1])
+    # Drawing again until no part is empty might never end, so the largest part gives a sample.
+    for empty in np.flatnonzero(sizes == 0):
+        largest = sizes.argmax()
+        parts[empty], parts[largest] = np.split(parts[largest], [1])
+        sizes[largest] -= 1
+    return parts
+
+
+PARTITIONS: dict[str, Any] = {
+    "iid": iid,
+    "shards": shards,
+    "sorted": by_label,
+    "dirichlet": dirichlet,
+}
+
+
+def find_partition(spec: str) -> partial[Any]:
+    return find(spec, PARTITIONS, "partition", given=["labels", "workers", "rng"])
+
+
+def partition(spec: str, labels: np.ndarray, workers: int, rng: Generator) -> Parts:
+    """Each worker's sample indices, in random order. Parts are disjoint, and none is empty."""
+    split = find_partition(spec)
+    if workers > len(labels):
+        raise InputError(
+            f"{len(labels):,} training samples are too few for {workers:,} workers. "
+            "Lower --workers."
+        )
+    parts = [np.asarray(part) for part in offer(split, labels=labels, workers=workers, rng=rng)]
+    if fault := _fault(parts, workers, len(labels)):
+        raise InputError(f"The partition {spec} {fault}.")
+    return [rng.permutation(part).astype(np.int64) for part in parts]
+
+
+def _fault(parts: Parts, workers: int, samples: int) -> str | None:
+    if len(parts) != workers:
+        return f"made {len(parts)} parts for {workers} workers"
+    for worker, part in enumerate(parts):
+        if part.size == 0:
+            return f"gave worker {worker} no samples"
+        if part.ndim != 1 or part.dtype.kind not in "iu" or part.min() < 0 or part.max() >= samples:
+            return f"must give worker {worker} a list of indices from 0 to {samples - 1}"
+    holders = np.bincount(np.concatenate(parts, dtype=np.int64))
+    return f"gave out sample {holders.argmax()} more than once" if holders.max() > 1 else None
