@@ -34,7 +34,8 @@ def parse(text: str) -> Spec:
     if not name:
         raise InputError(f"The spec {text!r} has no name. Write name or name:key=value.")
     options: dict[str, str] = {}
-    for option in filter(str.strip, rest.split(",")):
+    # A comma inside brackets belongs to a value, as in betas=(0.9,0.99).
+    for option in filter(str.strip, re.split(r",(?![^()\[\]]*[)\]])", rest)):
         key, _, value = (part.strip() for part in option.partition("="))
         if not key or not value:
             raise InputError(f"In {text!r}, write {option.strip()!r} as key=value.")
@@ -70,7 +71,7 @@ def resolve(text: str, table: Table, kind: str, given: Collection[str] = ()) -> 
     for key, value in options.items():
         if key not in accepted:
             raise unknown(f"{name} parameter", key, accepted)
-        values[key] = _convert(value, accepted[key].annotation, f"{name}:{key}")
+        values[key] = convert(value, accepted[key].annotation, f"{name}:{key}")
     for key, parameter in accepted.items():
         if parameter.default is parameter.empty and key not in values:
             raise InputError(f"The {kind} {name} needs a value: write {name}:{key}=...")
@@ -116,8 +117,8 @@ def _import(path: str, kind: str) -> Callable[..., Any]:
     return target
 
 
-def _convert(text: str, annotation: Any, label: str) -> Any:
-    """An option's text as the type that its parameter is annotated with."""
+def convert(text: str, annotation: Any, label: str) -> Any:
+    """A value's text as the type that its parameter is annotated with."""
     if typing.get_origin(annotation) is typing.Annotated:
         annotation = typing.get_args(annotation)[0]
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)

@@ -1,0 +1,151 @@
+"""The trainer's command line: defaults, then files, then flags, whatever their order."""
+
+import dataclasses
+import sys
+import textwrap
+import typing
+from argparse import SUPPRESS, RawDescriptionHelpFormatter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, NoReturn
+
+from jsonargparse import ArgumentParser
+
+from ddp_byz import specs
+from ddp_byz.errors import InputError, unknown
+from ddp_byz.training.config import HIERARCHICAL_DEFAULTS, HIERARCHICAL_ONLY, SPECS, Config, flag
+from ddp_byz.training.settings_file import TYPES, read_settings, typed
+
+DESCRIPTION = """Train while some workers lie. For several ranks, start it as
+  torchrun --standalone --nproc_per_node=4 -m ddp_byz.train --gar krum --attack seesaw
+
+A SPEC is name or name:key=value,key=value. The name is one of those listed at
+the end, or the dotted path of your own class or function."""
+
+
+# What the trainer hands to the parts, and a spec therefore cannot set.
+SUPPLIED = (
+    *("f", "data_dir", "labels", "workers", "rng", "shape", "classes"),
+    *("params", "lr", "step", "steps"),
+)
+
+
+class Arguments(NamedTuple):
+    config: Config
+    out: Path | None
+    resume: bool
+
+
+def parse_arguments(argv: Sequence[str] | None = None) -> Arguments:
+    words = [_dashed(word) for word in (sys.argv[1:] if argv is None else argv)]
+    given = _parser().parse_args(words, defaults=False).as_dict()
+    files, resume = given.pop("config", []), given.pop("resume", False)
+    if given.get("out") == "":  # an unset shell variable must not mean the current folder
+        raise InputError("--out has no value.")
+    out = Path(given.pop("out")).expanduser() if "out" in given else None
+    if resume:
+        if out is None:
+            raise InputError("--resume needs the run's folder: add --out DIR.")
+        if (out / "config.yaml").exists():
+            files = [out / "config.yaml", *files]
+    layers = [read_settings(file) for file in files]
+    flags = {name: typed(name, text, flag(name)) for name, text in given.items()}
+    try:
+        return Arguments(make_config(*layers, flags), out, resume)
+    except InputError as error:
+        sources = f" Settings were read from {' and '.join(map(str, files))}." if files else ""
+        raise InputError(f"{error}{sources}") from error
+
+
+def make_config(*layers: Mapping[str, Any]) -> Config:
+    """The config from layers of checked settings, each of which wins over those before it."""
+    settings: dict[str, Any] = {}
+    for layer in layers:
+        if "epochs" in layer:  # an earlier layer's steps would leave it without effect
+            settings.pop("steps", None)
+        settings |= layer
+    config = Config.of(**settings)
+    for name in HIERARCHICAL_ONLY:
+        if config.mode == "flat" and getattr(config, name) != getattr(Config, name):
+            raise InputError(f"{flag(name)} has no effect in flat mode: add --mode hierarchical.")
+    return config
+
+
+def _dashed(word: str) -> str:
+    """A flag in its dashed spelling, if it is known. Other words are returned as they are."""
+    if not word.startswith("--"):
+        return word
+    name, equals, value = word.partition("=")
+    known = [*map(flag, TYPES), "--config", "--out", "--resume", "--help"]
+    if name.replace("_", "-") not in known:
+        raise unknown("flag", name, known)
+    return name.replace("_", "-") + equals + value
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        raise InputError(f"{message[:1].upper()}{message[1:]}. See --help.")
+
+    def format_help(self) -> str:
+        return super().format_help() + _catalogue()
+
+
+def _parser() -> ArgumentParser:
+    parser = _Parser(
+        prog="python -m ddp_byz.train",
+        usage="%(prog)s [flags]",
+        description=DESCRIPTION,
+        formatter_class=RawDescriptionHelpFormatter,
+        argument_default=SUPPRESS,
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--config", action="append", metavar="FILE", help="settings in YAML; flags win over it"
+    )
+    parser.add_argument("--out", metavar="DIR", help="the run's folder; unset, a new one in runs/")
+    parser.add_argument("--resume", action="store_true", help="go on with the run in --out")
+    for field in dataclasses.fields(Config):
+        parser.add_argument(
+            flag(field.name), dest=field.name, metavar=_metavar(field), help=_help(field)
+        )
+    return parser
+
+
+def _metavar(field: dataclasses.Field[Any]) -> str:
+    if typing.get_origin(field.type) is Literal:
+        return "|".join(typing.get_args(field.type))
+    if field.name in SPECS:
+        return "SPEC"
+    return "TEXT" if field.type is str else "X" if field.type is float else "N"
+
+
+def _help(field: dataclasses.Field[Any]) -> str:
+    defaults = [] if field.default is None else [f"default {field.default}"]
+    if field.name in HIERARCHICAL_DEFAULTS:
+        defaults.append(f"hierarchical {HIERARCHICAL_DEFAULTS[field.name]}")
+    text = field.metadata["help"] + (f" ({', '.join(defaults)})" if defaults else "")
+    return text.replace("%", "%%")
+
+
+def _catalogue() -> str:
+    """Every built-in name with its parameters. The tables are imported for --help alone."""
+    from ddp_byz import attacks, cohorts, rules, tasks
+
+    tables: dict[str, specs.Table] = {
+        "rules (--gar)": rules.RULES,
+        "pre-aggregators (--gar first+second+rule)": rules.PRE_AGGREGATORS,
+        "attacks (--attack)": attacks.ATTACKS,
+        "datasets (--dataset)": tasks.DATASETS,
+        "partitions (--partition)": tasks.PARTITIONS,
+        "models (--model)": tasks.MODELS,
+        "optimisers (--optimizer)": tasks.OPTIMIZERS,
+        "schedules (--schedule)": tasks.SCHEDULES,
+        "detectors (--detector)": cohorts.DETECTORS,
+        "defences (--defense)": cohorts.DEFENSES,
+    }
+    lines = []
+    for title, table in tables.items():
+        lines += ["", f"{title}:"]
+        for spec, summary in specs.describe(table, given=SUPPLIED).items():
+            lines += [f"  {spec}", textwrap.indent(textwrap.fill(summary, 72), " " * 6)]
+    return "\n".join(lines) + "\n"
