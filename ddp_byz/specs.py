@@ -1,8 +1,8 @@
 """Specs: `name` or `name:key=value,key=value`, the one way to choose any part."""
 
 import ast
+import importlib
 import inspect
-import pkgutil
 import re
 import types
 import typing
@@ -35,7 +35,7 @@ def parse(text: str) -> Spec:
         raise InputError(f"The spec {text!r} has no name. Write name or name:key=value.")
     options: dict[str, str] = {}
     # A comma inside brackets belongs to a value, as in betas=(0.9,0.99).
-    for option in filter(str.strip, re.split(r",(?![^()\[\]]*[)\]])", rest)):
+    for option in filter(str.strip, re.split(r",(?![^=]*[)\]])", rest)):
         key, _, value = (part.strip() for part in option.partition("="))
         if not key or not value:
             raise InputError(f"In {text!r}, write {option.strip()!r} as key=value.")
@@ -107,8 +107,11 @@ def describe(table: Table, given: Collection[str] = ()) -> dict[str, str]:
 
 
 def _import(path: str, kind: str) -> Callable[..., Any]:
+    module, _, name = path.rpartition(".")
     try:
-        target = pkgutil.resolve_name(path)
+        target = getattr(importlib.import_module(module), name)
+        if callable(target):
+            inspect.signature(target)  # functions written in C have none
     except Exception as error:  # a user's module can fail in any way
         cause = f"{type(error).__name__}: {error}"
         raise InputError(f"Cannot import the {kind} {path!r}. {cause}") from error
@@ -145,5 +148,5 @@ def convert(text: str, annotation: Any, label: str) -> Any:
 def _literal(text: str) -> Any:
     try:
         return ast.literal_eval(text.capitalize() if text in ("true", "false", "none") else text)
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError):
         return text
