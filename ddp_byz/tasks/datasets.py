@@ -73,7 +73,7 @@ def load_dataset(spec: str, data_dir: str | Path) -> Dataset:
     try:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)  # so that random data is the same on all ranks
-            return as_dataset(offer(read, data_dir=Path(data_dir).expanduser()))
+            return as_dataset(offer(read, data_dir=Path(data_dir).expanduser())())
     except Exception as error:  # a user's code can fail in any way
         cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
         raise InputError(f"Cannot load the dataset {spec}. {cause}") from error

@@ -113,7 +113,7 @@ def find_model(spec: str) -> partial[Any]:
 
 def make_model(spec: str, shape: Shape, classes: int) -> nn.Module:
     """A new model for inputs of this shape, its weights drawn from torch's global generator."""
-    model = offer(find_model(spec), shape=tuple(shape), classes=classes)
+    model = offer(find_model(spec), shape=tuple(shape), classes=classes)()
     if not isinstance(model, nn.Module):
         raise InputError(f"The model {spec} must be an nn.Module, not a {type(model).__name__}.")
     return model

@@ -31,7 +31,7 @@ def find(spec: str, table: specs.Table, kind: str, given: Collection[str]) -> pa
     return target
 
 
-def offer(target: partial[Any], **arguments: Any) -> Any:
-    """Call `target` with those of the arguments that its signature takes."""
+def offer(target: partial[Any], **arguments: Any) -> partial[Any]:
+    """`target`, bound to those of the arguments that its signature takes."""
     taken = specs.parameters(target.func)
-    return target(**{name: value for name, value in arguments.items() if name in taken})
+    return partial(target, **{name: value for name, value in arguments.items() if name in taken})

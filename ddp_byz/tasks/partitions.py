@@ -69,13 +69,13 @@ def find_partition(spec: str) -> partial[Any]:
 
 def partition(spec: str, labels: np.ndarray, workers: int, rng: Generator) -> Parts:
     """Each worker's sample indices, in random order. Parts are disjoint, and none is empty."""
-    split = find_partition(spec)
+    split = offer(find_partition(spec), labels=labels, workers=workers, rng=rng)
     if workers > len(labels):
         raise InputError(
             f"{len(labels):,} training samples are too few for {workers:,} workers. "
             "Lower --workers."
         )
-    parts = [np.asarray(part) for part in offer(split, labels=labels, workers=workers, rng=rng)]
+    parts = [np.asarray(part) for part in split()]
     if fault := _fault(parts, workers, len(labels)):
         raise InputError(f"The partition {spec} {fault}.")
     return [rng.permutation(part).astype(np.int64) for part in parts]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any
 
-from ddp_byz.tasks.options import Count, Fraction, Range, find
+from ddp_byz.tasks.options import Count, Fraction, Range, find, offer
 
 Warmup = Annotated[int, Range(at_least=0)]
 
@@ -56,4 +56,4 @@ def find_schedule(spec: str) -> partial[Any]:
 
 def make_schedule(spec: str, steps: int) -> Callable[[int], float]:
     """The factor on the learning rate at each step of a run, counted from 0."""
-    return partial(find_schedule(spec), steps=steps)
+    return offer(find_schedule(spec), steps=steps)

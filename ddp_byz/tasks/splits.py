@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -74,7 +75,6 @@ def _standardise(train: Tensor, test: Tensor) -> list[Tensor]:
     mean = (shares * levels).sum(1, keepdim=True)
     std = (shares * (levels - mean) ** 2).sum(1, keepdim=True).sqrt()
     shift, scale = mean.float()[..., None], std.where(std > 0, 1).float()[..., None]
-    return [
-        images.to(torch.float32, memory_format=torch.contiguous_format).sub_(shift).div_(scale)
-        for images in (train, test)
-    ]
+    # NumPy asks for huge pages, which makes filling this much new memory several times faster.
+    centred = [np.subtract(x.numpy(), shift.numpy(), order="C") for x in (train, test)]
+    return [torch.from_numpy(images).div_(scale) for images in centred]
