@@ -86,8 +86,8 @@ class _Parser(ArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         raise InputError(f"{message[:1].upper()}{message[1:]}. See --help.")
 
-    def format_help(self) -> str:
-        return super().format_help() + _catalogue()
+    def format_help(self, *args: Any, **kwargs: Any) -> str:
+        return super().format_help(*args, **kwargs) + _catalogue()
 
 
 def _parser() -> ArgumentParser:

@@ -79,6 +79,8 @@ def _read_mapping(path: Path) -> dict[str, Any]:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise InputError(f"A settings file can be {MAX_BYTES // 1024} KiB at most.")
+        if not data.strip():
+            raise InputError("The file is empty.")
         root = yaml.compose(data, yaml.SafeLoader)
         mapping = _plain(root, itertools.count()) if root else None
     except OSError as error:
