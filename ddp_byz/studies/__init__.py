@@ -1,0 +1,1 @@
+"""Studies: a grid of runs, and its tables and figures."""

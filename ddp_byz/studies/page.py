@@ -1,0 +1,50 @@
+"""One HTML page that needs no other file."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from html import escape
+from pathlib import Path
+
+from ddp_byz.studies import formats
+from ddp_byz.studies.tables import Table
+
+STYLE = """
+body { font: 15px/1.45 system-ui, sans-serif; color: #1c2126; background: white;
+       max-width: 90rem; margin: 2rem auto; padding: 0 1.2rem; }
+h2 { margin-top: 2.6rem; border-bottom: 1px solid #ccd2d8; }
+h3 { font-size: 1rem; margin: 1.6rem 0 .5rem; }
+nav a { margin-right: 1.2rem; display: inline-block; }
+img { display: block; max-width: 100%; margin: 1.6rem 0; }
+.scroll { overflow: auto; max-height: 92vh; }
+table { border-spacing: 0; font-size: 13px; font-variant-numeric: tabular-nums; }
+th, td { padding: .2rem .7rem; background: white; }
+th { position: sticky; top: 0; border-bottom: 1px solid #1c2126; }
+tr > :first-child { position: sticky; left: 0; }
+tr > th:first-child { z-index: 1; }
+tbody tr:nth-child(even) td { background: #f2f4f6; }
+tbody tr:hover td { background: #fff3c9; }
+.label { text-align: left; }
+.figure { text-align: right; white-space: nowrap; }
+.legend { margin: .3rem 0; font-size: 13px; color: #565f68; }
+"""
+
+
+def render(title: str, lead: str, chapters: Mapping[str, Sequence[Table | Path]]) -> str:
+    """Each chapter holds tables, and the paths of PNG files to embed."""
+    links, body = [], []
+    for number, (heading, parts) in enumerate(chapters.items()):
+        links.append(f'<a href="#part{number}">{escape(heading)}</a>')
+        body.append(f'<h2 id="part{number}">{escape(heading)}</h2>')
+        body += [formats.html(part) if isinstance(part, Table) else _image(part) for part in parts]
+    head = [
+        '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f"<title>{escape(title)}</title>\n<style>{STYLE}</style>",
+        f"<h1>{escape(title)}</h1>\n<p>{escape(lead)}</p>\n<nav>{''.join(links)}</nav>",
+    ]
+    return "\n".join([*head, *body, "</html>\n"])
+
+
+def _image(path: Path) -> str:
+    data = base64.b64encode(path.read_bytes()).decode()
+    return f'<img alt="{escape(path.stem)}" src="data:image/png;base64,{data}">'

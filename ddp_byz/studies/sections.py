@@ -1,0 +1,134 @@
+"""Runs that may be compared, and the figures that sum them up."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ddp_byz.studies.plan import varying
+from ddp_byz.studies.results import Run
+
+CLEAN = "none"
+DIVERGED, INCOMPLETE = "†", "*"
+MARKS = {
+    DIVERGED: "includes diverged runs, which count as accuracy 0",
+    INCOMPLETE: "incomplete: some runs failed, are unfinished or were not made",
+    "n/a": "not applicable: the settings break a bound of the rule or the attack",
+}
+
+
+def legend(texts: Sequence[str]) -> list[str]:
+    """The meaning of each mark that the texts use."""
+    used = [mark for mark in MARKS if any(mark in text for text in texts)]
+    return [f"{mark} {MARKS[mark]}" for mark in used]
+
+
+@dataclass
+class Repeats:
+    """Runs that differ in their seed alone."""
+
+    runs: list[Run] = field(default_factory=list)
+
+    @property
+    def ended(self) -> list[Run]:
+        return [run for run in self.runs if run.ended]
+
+    @property
+    def applicable(self) -> bool:
+        return not self.runs or any(run.status != "not applicable" for run in self.runs)
+
+    @property
+    def complete(self) -> bool:
+        return 0 < len(self.ended) == len(self.runs)
+
+    @property
+    def accuracy(self) -> float:
+        """The mean, in percent."""
+        return 100 * statistics.fmean(self.values("accuracy"))
+
+    @property
+    def marks(self) -> str:
+        diverged = any(run.status == "diverged" for run in self.runs)
+        return DIVERGED * diverged + INCOMPLETE * (not self.complete)
+
+    @property
+    def absence(self) -> str:
+        """Why there is no figure; nothing, if no such run was planned."""
+        statuses = sorted({run.status for run in self.runs}) if self.applicable else ["n/a"]
+        return statuses[0] if statuses else ""
+
+    def values(self, key: str) -> list[float]:
+        return [run.summary[key] for run in self.ended if run.summary.get(key) is not None]
+
+    def curves(self, metric: str, steps: Sequence[int]) -> list[list[float]]:
+        """A row a run. Past its end a diverged run has accuracy 0, and its removals stand."""
+        rows = []
+        for run in self.ended:
+            after = run.summary.get(metric, 0)
+            rows.append([run.curves[metric].get(step, after) for step in steps])
+        return rows
+
+    def percent(self, key: str) -> str:
+        """The mean and the sample standard deviation, or why there are none."""
+        if not self.ended:
+            return self.absence
+        values = [100 * value for value in self.values(key)]
+        mean = f"{statistics.fmean(values):.1f}" if values else ""
+        deviation = f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else ""
+        return mean + deviation + (self.marks if values else "")
+
+
+class Section:
+    """Runs that share all settings but the rule, the defence, the attack and the seed."""
+
+    def __init__(self, title: str, runs: Sequence[Run]) -> None:
+        self.title, self.runs = title, runs
+        self.hierarchical = runs[0].config.mode == "hierarchical"
+        keys = [key for key in varying(run.config for run in runs) if key in ("gar", "defense")]
+        keys = keys or ["defense" if self.hierarchical else "gar"]
+        self.heading = " / ".join(keys).replace("gar", "rule")
+        attacks = dict.fromkeys(run.config.attack for run in runs)
+        self.attacks = sorted(attacks, key=lambda attack: attack != CLEAN)
+        self.rows: dict[str, dict[str, Repeats]] = {}
+        for run in runs:
+            name = " / ".join(getattr(run.config, key) for key in keys)
+            if name not in self.rows:
+                self.rows[name] = {attack: Repeats() for attack in (CLEAN, *self.attacks)}
+            self.rows[name][run.config.attack].runs.append(run)
+
+    def titled(self, subject: str) -> str:
+        return f"{subject}: {self.title}" if self.title else subject
+
+    def steps(self, metric: str) -> list[int]:
+        """The steps at which every finished run has the metric; failing those, any run."""
+        finished = [set(run.curves[metric]) for run in self.runs if run.status == "finished"]
+        recorded = {step for run in self.runs if run.ended for step in run.curves[metric]}
+        return sorted(recorded.intersection(*finished))
+
+    def attacked(self, row: str) -> dict[str, Repeats]:
+        """A row's cells under the attacks that apply to it."""
+        cells = self.rows[row].items()
+        return {attack: cell for attack, cell in cells if attack != CLEAN and cell.applicable}
+
+    def worst_attack(self, row: str) -> str | None:
+        means = {attack: cell.accuracy for attack, cell in self.attacked(row).items() if cell.ended}
+        return min(means, key=means.__getitem__, default=None)
+
+    def ranked(self) -> list[str]:
+        """The rows, from the best worst case down."""
+
+        def worst_case(row: str) -> float:
+            attack = self.worst_attack(row)
+            return self.rows[row][attack].accuracy if attack else -1
+
+        return sorted(self.rows, key=worst_case, reverse=True)
+
+
+def split(runs: Sequence[Run]) -> list[Section]:
+    """One section for each combination of the other settings, so that no mean mixes them."""
+    keys = varying(run.config for run in runs)
+    keys = [key for key in keys if key not in ("gar", "defense", "attack", "seed")]
+    groups = defaultdict(list)
+    for run in runs:
+        groups[", ".join(f"{key} {getattr(run.config, key)}" for key in keys)].append(run)
+    return [Section(title, group) for title, group in groups.items()]
