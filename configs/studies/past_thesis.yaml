@@ -1,0 +1,25 @@
+# Cases that the thesis does not try, with the defence's defaults unchanged.
+mode: hierarchical
+defense: belief
+
+grid:
+  # Attacks that are harder to see, that start late, or that act half the time.
+  - attack:
+      - sign_flip:of=delta
+      - backdoor:trigger=center
+      - sign_flip:start=30
+      - noise:start=30
+      - backdoor:start=30
+      - sign_flip:probability=0.5
+      - noise:probability=0.5
+      - backdoor:probability=0.5
+    seed: &seeds [0, 1, 2, 3, 4]
+  - {partition: iid, attack: "sign_flip:of=delta", seed: *seeds}
+
+  # Another model, and other data.
+  - {model: cnn, attack: sign_flip, seed: *seeds}
+  - {dataset: fashion_mnist, attack: sign_flip, seed: *seeds}
+
+  # Few clients, in pairs.
+  - {workers: 4, byzantine: 1, cohort_size: 2, attack: sign_flip, seed: *seeds}
+  - {workers: 12, byzantine: 4, cohort_size: 2, attack: sign_flip, seed: *seeds}

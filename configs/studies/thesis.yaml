@@ -1,0 +1,21 @@
+# The thesis's Table 1 and accuracy curves: 100 clients, of whom 30 attack, for 100 rounds.
+mode: hierarchical
+eval_every: 5
+
+grid:
+  # Clean training: the curves' reference.
+  - cohort_size: &sizes [2, 4, 6, 2-6]
+    attack: none
+    defense: [none, belief]
+    seed: &seeds [0, 1, 2, 3, 4]
+
+  - cohort_size: *sizes
+    attack: [sign_flip, noise, backdoor]
+    defense: [none, drop, scoring, bayesian, belief]
+    seed: *seeds
+
+  # Does belief remove anyone when no one attacks?
+  - cohort_size: 4
+    attack: none
+    defense: belief
+    seed: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19]
