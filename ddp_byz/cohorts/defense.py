@@ -1,0 +1,51 @@
+"""What a defence is, and the two that remove no one."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ddp_byz.cohorts.rounds import Findings
+from ddp_byz.cohorts.shuffle import CohortSizes
+
+
+class Population(NamedTuple):
+    clients: int
+    expected_attackers: int
+    sizes: CohortSizes
+
+
+class Defense:
+    """Drop flagged cohorts, and remove no one (the thesis's "old method").
+
+    The base of every defence. `suspicion` runs from 0 to 1 for each client.
+    """
+
+    needs_detector = True
+
+    def __init__(self, population: Population) -> None:
+        self.suspicion = np.zeros(population.clients)
+
+    def flag(self, findings: Findings) -> np.ndarray:
+        """Which cohorts to leave out of this round."""
+        return findings.flagged
+
+    def update(self, cohorts: list[np.ndarray], findings: Findings) -> list[tuple[int, str]]:
+        """Learn from a round. Returns the clients to remove, each with the evidence in words.
+
+        From the next round on, a removed client's number belongs to a new client.
+        """
+        return []
+
+    def state_dict(self) -> dict[str, Any]:
+        """Every attribute that is an array, as lists."""
+        return {k: v.tolist() for k, v in vars(self).items() if isinstance(v, np.ndarray)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, values in state.items():
+            setattr(self, name, np.array(values, dtype=getattr(self, name).dtype))
+
+
+class NoDefense(Defense):
+    """Keep every cohort."""
+
+    needs_detector = False

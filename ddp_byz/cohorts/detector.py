@@ -1,0 +1,136 @@
+"""The detector: a scorer of cohorts, the gate on its losses, and the alignment score."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import nn
+
+from ddp_byz import specs
+from ddp_byz.cohorts.alignment import Alignment
+from ddp_byz.cohorts.gate import Gate
+from ddp_byz.cohorts.rounds import CleanRun, Findings, Round
+from ddp_byz.cohorts.vae import VAE
+from ddp_byz.errors import InputError
+
+DETECTORS: specs.Table = {"vae": VAE}
+FORMAT_VERSION = 1  # of a calibration: raise it with any change to what one holds or means
+
+
+class Scorer(Protocol):
+    """What a user writes. It is built as `Scorer(model, **options)`.
+
+    One that learns also has `fit(clean_run)`, `state_dict()` and `load_state_dict(state)`.
+    """
+
+    def score(self, round: Round) -> Any:
+        """A loss of 0 or more for each cohort, as a tensor or array. Higher is more suspect."""
+
+
+class Detector:
+    def __init__(self, scorer: Scorer, spec: str, model: nn.Module, file: str | None = None):
+        self.scorer, self.spec, self.file = scorer, spec, file
+        self.layers = {n: list(p.shape) for n, p in model.named_parameters() if p.requires_grad}
+        self.alignment = Alignment()
+        self.gate: Gate | None = None
+
+    def calibrate(self, clean_run: CleanRun) -> None:
+        """Learn from runs 1, 2, ..., and set the thresholds on run 0, which nothing learns from."""
+
+        def lessons(index: int) -> Iterator[Round]:
+            for round in _finite(clean_run(index + 1)):
+                self.alignment.learn(round)
+                yield round
+
+        self.alignment = Alignment()
+        if fit := getattr(self.scorer, "fit", None):
+            fit(lessons)
+        if not self.alignment.direction.ndim:  # the scorer asked for no rounds
+            for _ in lessons(0):
+                pass
+        losses, measured = [], []
+        for round in _finite(clean_run(0)):
+            losses.append(self._losses(round))
+            sizes = np.array([len(cohort) for cohort in round.cohorts])
+            measured.append((*self.alignment.measure(round), sizes))
+        if not np.isfinite(np.concatenate(losses)).all():
+            raise InputError(f"--detector {self.spec} gave a clean cohort a non-finite loss.")
+        self.gate = Gate.fit(losses)
+        self.alignment.set_levels(measured)
+
+    def examine(self, round: Round) -> Findings:
+        losses = self._losses(round)
+        flagged, excess, readings = self._calibrated_gate().judge(losses)
+        alignment = np.where(excess > 1, np.nan, self.alignment.score(round))
+        return Findings(losses, flagged, excess, alignment, readings)
+
+    @torch.no_grad()
+    def _losses(self, round: Round) -> np.ndarray:
+        losses = torch.as_tensor(self.scorer.score(round)).cpu().double().numpy()
+        if losses.shape != (len(round.cohorts),) or (losses < 0).any():
+            raise InputError(
+                f"--detector {self.spec} must give a loss of 0 or more to each of the "
+                f"{len(round.cohorts)} cohorts, not {np.array2string(losses, threshold=6)}."
+            )
+        finite = round.means.sum(1).isfinite().cpu().numpy() & np.isfinite(losses)
+        return np.where(finite, losses, np.inf)
+
+    def _calibrated_gate(self) -> Gate:
+        if self.gate is None:
+            raise RuntimeError("Call calibrate() or load_state_dict() on the detector first.")
+        return self.gate
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "spec": self.spec,
+            "layers": self.layers,
+            "scorer": getattr(self.scorer, "state_dict", dict)(),
+            "gate": dataclasses.asdict(self._calibrated_gate()),
+            "alignment": self.alignment.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        way_out = "Leave out calibration= to make a new one."
+        if state.get("format_version") != FORMAT_VERSION:
+            raise InputError(f"This is not a calibration of format {FORMAT_VERSION}. {way_out}")
+        if state["spec"] != self.spec:
+            raise InputError(
+                f"The calibration is for --detector {state['spec']}, not {self.spec}. {way_out}"
+            )
+        for name in self.layers | state["layers"]:
+            theirs, ours = (layers.get(name, "absent") for layers in (state["layers"], self.layers))
+            if theirs != ours:
+                raise InputError(
+                    f"The calibration was made for another --model: its layer {name} is {theirs}, "
+                    f"and this model's is {ours}. {way_out}"
+                )
+        if load := getattr(self.scorer, "load_state_dict", None):
+            load(state["scorer"])
+        self.gate = Gate(**state["gate"])
+        self.alignment.load_state_dict(state["alignment"])
+
+
+def make_detector(spec: str, model: nn.Module) -> Detector:
+    """Any detector's spec also takes `calibration=PATH`, a saved calibration to use."""
+    name, options = specs.parse(spec)
+    file = options.pop("calibration", None)
+    spec = specs.canonical(str(specs.Spec(name, options)))
+    scorer = specs.resolve(spec, DETECTORS, "detector", given=["model"])(model)
+    if not hasattr(scorer, "score"):
+        raise InputError(f"The detector {name} needs a method score(round).")
+    if hasattr(scorer, "fit") and not hasattr(scorer, "load_state_dict"):
+        raise InputError(f"The detector {name} has fit, so it needs state_dict, load_state_dict.")
+    return Detector(scorer, spec, model, file)
+
+
+def _finite(rounds: Iterator[Round]) -> Iterator[Round]:
+    for round in rounds:
+        if not round.means.square().sum().isfinite():
+            raise InputError(
+                f"Training diverged in round {round.step} of the attack-free run that calibrates "
+                "the detector. Lower --lr."
+            )
+        yield round

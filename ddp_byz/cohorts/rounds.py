@@ -1,0 +1,31 @@
+"""What the server receives in a round, and what its detector makes of it."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+
+class Round(NamedTuple):
+    """All that the server sees. An update is the global model minus a local one, flattened."""
+
+    step: int
+    means: Tensor  # (cohorts, d): each cohort's mean update, valid until the next round
+    cohorts: list[np.ndarray]  # each cohort's clients
+    weights: Tensor  # (d,): the global model before the round
+    lr: float
+
+
+# Attack-free runs from the same initial weights, each index with its own split and shuffles.
+CleanRun = Callable[[int], Iterator[Round]]
+
+
+class Findings(NamedTuple):
+    """A detector's view of a round. Each array has one entry for each cohort."""
+
+    losses: np.ndarray  # infinite where the mean or its loss is not finite
+    flagged: np.ndarray  # Algorithm 2: the gate is open and the loss is above the round's mean
+    excess: np.ndarray  # the loss over the ceiling that clean cohorts stay under
+    alignment: np.ndarray  # near 1 if honest, -1 if reversed, NaN where it cannot be trusted
+    gate: dict[str, float]

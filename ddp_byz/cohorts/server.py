@@ -1,0 +1,67 @@
+"""The server's judgement of a round. It sees cohort means and memberships, and nothing else."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ddp_byz import specs
+from ddp_byz.cohorts.belief import Belief
+from ddp_byz.cohorts.defense import Defense, NoDefense, Population
+from ddp_byz.cohorts.detector import Detector
+from ddp_byz.cohorts.rounds import Round
+from ddp_byz.cohorts.shuffle import CohortSizes
+from ddp_byz.cohorts.thesis import Bayesian, Scoring
+from ddp_byz.errors import InputError
+
+DEFENSES: specs.Table = {
+    "belief": Belief,
+    "scoring": Scoring,
+    "bayesian": Bayesian,
+    "drop": Defense,
+    "none": NoDefense,
+}
+
+
+def make_defense(spec: str, clients: int, expected_attackers: int, sizes: CohortSizes) -> Defense:
+    build = specs.resolve(spec, DEFENSES, "defense", given=["population"])
+    if not (isinstance(build.func, type) and issubclass(build.func, Defense)):
+        raise InputError(f"The defense {spec} must be a subclass of ddp_byz.cohorts.Defense.")
+    return build(Population(clients, expected_attackers, sizes))
+
+
+class Verdict(NamedTuple):
+    flagged: np.ndarray  # for each cohort
+    losses: np.ndarray  # for each cohort: infinite if it is not finite, 0 without a detector
+    gate: dict[str, float]  # empty without a detector
+    suspicion: np.ndarray  # for each client, from 0 to 1, before this round's removals
+    removed: list[tuple[int, str]]  # clients, each with the evidence against it
+
+    @property
+    def keep(self) -> np.ndarray:
+        return ~self.flagged
+
+
+class Server:
+    def __init__(self, detector: Detector | None, defense: Defense) -> None:
+        if detector is None and defense.needs_detector:
+            raise ValueError(f"{type(defense).__name__} needs a detector.")
+        self.detector, self.defense = detector, defense
+
+    def judge(self, round: Round) -> Verdict:
+        if self.detector is None:
+            nothing = np.zeros(len(round.cohorts))
+            return Verdict(nothing.astype(bool), nothing, {}, self.defense.suspicion.copy(), [])
+        findings = self.detector.examine(round)
+        flagged = self.defense.flag(findings) | np.isinf(findings.losses)
+        removed = self.defense.update(round.cohorts, findings)
+        suspicion = self.defense.suspicion.copy()
+        return Verdict(flagged, findings.losses, findings.gate, suspicion, removed)
+
+    def state_dict(self) -> dict[str, Any]:
+        detector = self.detector.state_dict() if self.detector else None
+        return {"detector": detector, "defense": self.defense.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.detector:
+            self.detector.load_state_dict(state["detector"])
+        self.defense.load_state_dict(state["defense"])
