@@ -1,3 +1,19 @@
 """Training on PyTorch DDP while some workers lie."""
 
+from ddp_byz.attacks import Attack, Corruption, make_attack
+from ddp_byz.errors import InputError
+from ddp_byz.rules import PreAggregator, Rule, aggregate, make_rule
+from ddp_byz.updates import Updates
+
 __version__ = "0.1.0"
+__all__ = [
+    "Attack",
+    "Corruption",
+    "InputError",
+    "PreAggregator",
+    "Rule",
+    "Updates",
+    "aggregate",
+    "make_attack",
+    "make_rule",
+]

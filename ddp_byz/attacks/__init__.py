@@ -1,0 +1,73 @@
+"""Attacks. A new one is a class in a file here, and a line in the table below."""
+
+import inspect
+from functools import lru_cache, partial
+from typing import Any
+
+from ddp_byz import specs
+from ddp_byz.attacks import corruptions, fang, mimic, poisoning, seesaw, statistical
+from ddp_byz.attacks.adversary import Adversary, Timing
+from ddp_byz.attacks.base import Attack, AttackBase, Corruption
+from ddp_byz.errors import InputError
+from ddp_byz.parts import Context, build
+from ddp_byz.rules import Pipeline, count_of, make_rule
+
+__all__ = ["ATTACKS", "Adversary", "Attack", "Corruption", "make_attack"]
+
+
+class NoAttack(Corruption):
+    """Every worker is honest."""
+
+
+ATTACKS: dict[str, type[AttackBase]] = {
+    "none": NoAttack,
+    "norm": seesaw.Norm,
+    "seesaw": seesaw.Seesaw,
+    "seesaw_reverse": seesaw.SeesawReverse,
+    "alie": statistical.ALIE,
+    "ipm": statistical.IPM,
+    "optimal_alie": statistical.OptimalALIE,
+    "optimal_ipm": statistical.OptimalIPM,
+    "min_max": statistical.MinMax,
+    "min_sum": statistical.MinSum,
+    "fang_krum": fang.FangKrum,
+    "fang_trim": fang.FangTrim,
+    "mimic": mimic.Mimic,
+    "sign_flip": corruptions.SignFlip,
+    "noise": corruptions.Noise,
+    "gaussian": corruptions.Gaussian,
+    "label_flip": poisoning.LabelFlip,
+    "backdoor": poisoning.Backdoor,
+    "nan": corruptions.NaN,
+    "inf": corruptions.Inf,
+    "bit_flip": corruptions.BitFlip,
+}
+
+
+def make_attack(
+    spec: str, f: int, gar: str | Pipeline | None = None, *, seed: int = 0
+) -> Adversary:
+    """An attack by f workers who know the rule `gar`: a spec, or the rule that you run.
+
+    >>> make_attack("ipm:epsilon=2", f=2)([[1.0], [3.0]])
+    array([[-4.],
+           [-4.]])
+    """
+    spec, factory, timing = _resolve(spec)
+    attack = build(factory, Attack, "forge", Context(seed))
+    attack.rule = make_rule(gar, f, seed=seed) if isinstance(gar, str) else gar
+    adversary = Adversary(spec, attack, timing, count_of("f", f))
+    if adversary.searches_rule and gar is None:
+        raise InputError(f"{spec} searches against a rule: pass gar=...")
+    return adversary
+
+
+@lru_cache(maxsize=256)
+def _resolve(spec: str) -> tuple[str, partial[Any], Timing]:
+    name, options = specs.parse(spec)
+    when = {key: options.pop(key) for key in specs.parameters(Timing) if key in options}
+    timing = specs.resolve(str(specs.Spec("attack", when)), {"attack": Timing}, "attack")()
+    factory = specs.resolve(str(specs.Spec(name, options)), ATTACKS, "attack", ("honest", "f"))
+    if inspect.isclass(factory.func) and not issubclass(factory.func, Attack | Corruption):
+        raise InputError(f"{name} must be a function, a ddp_byz.Attack or a ddp_byz.Corruption.")
+    return specs.canonical(spec), factory, timing

@@ -1,0 +1,54 @@
+"""The two kinds of attack: those that watch the honest workers, and those that work alone."""
+
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+import torch
+
+from ddp_byz import seeds
+from ddp_byz.parts import Part
+from ddp_byz.rules import Pipeline
+from ddp_byz.updates import Updates
+
+
+class DataFacts(NamedTuple):
+    classes: int
+    lowest: float  # the darkest and the brightest value of an input
+    highest: float
+
+
+class AttackBase(Part):
+    rule: Pipeline | None  # the defence, which attackers know
+    attackers: np.ndarray  # the workers whose rows are being made
+
+    def check(self, n: int, f: int) -> None:
+        """Raise BoundError unless f of n workers can attack this way."""
+
+    def seeds(self) -> list[int]:
+        """One for each attacker in this step, for `Updates.noise`."""
+        seed, step = self.context.seed, self.context.step
+        return [seeds.derive(seed, "attack", worker, step) for worker in self.attackers.tolist()]
+
+
+class Attack(AttackBase):
+    """Omniscient: `forge(honest, f)` returns f rows, or one that all attackers send."""
+
+    searches_rule: ClassVar[bool] = False  # whether it calls `self.rule.trial`
+
+    def forge(self, honest: Updates, f: int) -> Updates:
+        raise NotImplementedError(f"{type(self).__name__} must define forge(honest, f).")
+
+
+class Corruption(AttackBase):
+    """Each attacker spoils its own data, its own update, or both."""
+
+    reads_own: ClassVar[bool] = True  # if not, attackers need compute nothing
+
+    def poison(
+        self, inputs: torch.Tensor, labels: torch.Tensor, facts: DataFacts
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """An attacker's batch, which it may change in place."""
+        return inputs, labels
+
+    def corrupt(self, own: Updates) -> Updates:
+        return own

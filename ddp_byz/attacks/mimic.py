@@ -1,0 +1,41 @@
+"""Karimireddy, He and Jaggi 2022, "Byzantine-Robust Learning on Heterogeneous Datasets via
+Bucketing"."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ddp_byz.attacks.base import Attack
+from ddp_byz.errors import BoundError, check_range
+from ddp_byz.rules.base import scatter
+from ddp_byz.rules.spectral import top_variance
+from ddp_byz.updates import Updates
+
+
+@dataclass(kw_only=True)
+class Mimic(Attack):
+    """A copy of the honest worker farthest along the warm-up's direction of greatest variance."""
+
+    target: int | None = None
+    warmup: int = 10
+
+    def __post_init__(self) -> None:
+        check_range("mimic:target", self.target, at_least=0)
+        check_range("mimic:warmup", self.warmup, at_least=1)
+
+    def check(self, n: int, f: int) -> None:
+        if self.target is not None and self.target >= n - f:
+            raise BoundError(f"mimic:target must be an honest worker, below {n - f}.")
+
+    def forge(self, honest: Updates, f: int) -> Updates:
+        if self.target is not None:
+            return honest[self.target]
+        workers, n = honest.workers, len(honest) + f
+        assert workers is not None
+        if (seen := self.state.get("seen", 0)) < self.warmup:
+            # The sum is the scatter of the workers' updates laid end to end.
+            summed = self.state.get("scatter", np.zeros((n, n)))
+            summed[workers[:, None], workers] += scatter(honest.squared_distances())
+            _, offsets = top_variance(summed, np.full(n, 1 / n))
+            self.state = {"seen": seen + 1, "scatter": summed, "offsets": offsets}
+        return honest[self.state["offsets"][workers].argmax()]

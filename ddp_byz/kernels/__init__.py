@@ -1,0 +1,20 @@
+"""The passes over n x d: Triton on CUDA, Numba on CPU, plain torch elsewhere.
+
+Every back end offers the five functions that `reference` defines and documents.
+"""
+
+import importlib
+from functools import cache
+from types import ModuleType
+
+from ddp_byz.kernels.rows import Rows, addresses_of
+
+__all__ = ["Rows", "addresses_of", "backend"]
+
+BACKENDS = {"cpu": "numba_cpu", "cuda": "triton_gpu"}
+
+
+@cache
+def backend(device_type: str) -> ModuleType:
+    """The kernels for a kind of device. Their compiler is imported on first use."""
+    return importlib.import_module(f"{__name__}.{BACKENDS.get(device_type, 'reference')}")

@@ -1,0 +1,16 @@
+"""How the CPU kernels are compiled."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+
+# Helpers vanish into their callers, so they need no wrapper for calls from Python.
+inlined = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    try:
+        return numba.njit(function, nogil=True, cache=True, error_model="numpy")
+    except RuntimeError:  # a read-only install and home: there is no folder to cache in
+        return numba.njit(function, nogil=True, error_model="numpy")

@@ -1,0 +1,229 @@
+"""SIMD vectors for Numba, so that a CPU kernel reads like scalar code on many columns at once.
+
+LLVM splits each vector into the registers that the processor has. Memory is named by its
+address and a `kind`: a scalar whose type tells how the numbers there are stored.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+# Numba has no 16-bit floats, so two integer types stand for them.
+KINDS = {
+    torch.float64: np.float64(0),
+    torch.float32: np.float32(0),
+    torch.float16: np.int16(0),
+    torch.bfloat16: np.uint16(0),
+}
+_I16, _I32, _I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
+_STORED = {
+    types.float64: (ir.DoubleType(), 8),
+    types.float32: (ir.FloatType(), 4),
+    types.int16: (ir.HalfType(), 2),
+    types.uint16: (_I16, 2),
+    types.boolean: (ir.IntType(1), 1),
+}
+TILE = 64  # columns in a vector of the per-column kernels
+REGISTER = 8 if binding.get_host_cpu_features().get("avx512f") else 4  # float64s in a register
+PREFETCH_BYTES = 768
+
+
+class Vector(types.Type):
+    def __init__(self, dtype: types.Type, lanes: int) -> None:
+        self.dtype, self.lanes = dtype, lanes
+        super().__init__(f"Vector({dtype}, {lanes})")
+
+    @property
+    def llvm(self) -> ir.VectorType:
+        return ir.VectorType(_STORED[self.dtype][0], self.lanes)
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, vector.llvm)
+
+
+def _instruction(result: Callable[..., types.Type | None]) -> Callable[..., Any]:
+    """Make `emit(builder, signature, *values)` callable from kernels; `result` gives its type."""
+
+    def wrap(emit: Callable[..., Any]) -> Any:
+        def typer(_: Any, *arguments: Any) -> Any:
+            returned = result(*arguments)
+
+            def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+                unpacked = cgutils.unpack_tuple(builder, values[0])
+                value = emit(builder, returned(*signature.args[0]), *unpacked)
+                return context.get_dummy_value() if returned is types.none else value
+
+            return returned(types.StarArgTuple.from_types(arguments)), generate
+
+        return intrinsic(typer)
+
+    return wrap
+
+
+def _call(builder: Any, name: str, returned: ir.Type, *values: ir.Value) -> ir.Value:
+    signature = ir.FunctionType(returned, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
+
+
+def _mangled(vector: ir.VectorType) -> str:
+    element = "f16" if vector.element == ir.HalfType() else vector.element.intrinsic_name
+    return f"v{vector.count}{element}"
+
+
+def _splat(builder: Any, value: ir.Value, lanes: int) -> ir.Value:
+    first = builder.insert_element(ir.VectorType(value.type, lanes)(None), value, _I32(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(_I32, lanes)(None))
+
+
+def _cast(builder: Any, value: ir.Value, to: ir.VectorType) -> ir.Value:
+    """A float or a vector of floats, as a vector of the floats of `to`."""
+    if not isinstance(value.type, ir.VectorType):
+        value = _splat(builder, value, to.count)
+    if value.type == to:
+        return value
+    widens = to.element == ir.DoubleType() or value.type.element == ir.HalfType()
+    return builder.fpext(value, to) if widens else builder.fptrunc(value, to)
+
+
+def _pointer(builder: Any, address: Any, column: Any, kind: types.Type, lanes: int) -> ir.Value:
+    element, size = _STORED[kind]
+    address = builder.add(address, builder.mul(column, _I64(size)))
+    return builder.inttoptr(address, ir.VectorType(element, lanes).as_pointer())
+
+
+def _before(builder: Any, column: ir.Value, stop: ir.Value, lanes: int) -> ir.Value:
+    left = _splat(builder, builder.trunc(builder.sub(stop, column), _I32), lanes)
+    return builder.icmp_signed("<", ir.VectorType(_I32, lanes)(list(range(lanes))), left)
+
+
+def _reader(lanes: int) -> Any:
+    """`read(address, column, stop, kind)`: the next lanes; with a `stop`, zeros from there on."""
+
+    def result(address: Any, column: Any, stop: Any, kind: Any) -> Vector:
+        return Vector(types.float64 if kind == types.float64 else types.float32, lanes)
+
+    @_instruction(result)
+    def read(builder: Any, signature: Any, address: Any, column: Any, stop: Any, _: Any) -> Any:
+        kind, vector = signature.args[3], signature.return_type.llvm
+        pointer = _pointer(builder, address, column, kind, lanes)
+        stored = ir.VectorType(_STORED[kind][0], lanes)
+        if signature.args[2] is types.none:
+            value = builder.load(pointer, align=1)
+        else:
+            name = f"llvm.masked.load.{_mangled(stored)}.p0"
+            mask = _before(builder, column, stop, lanes)
+            value = _call(builder, name, stored, pointer, _I32(1), mask, stored(None))
+        if kind == types.uint16:
+            words = ir.VectorType(_I32, lanes)
+            return builder.bitcast(builder.shl(builder.zext(value, words), words(16)), vector)
+        return _cast(builder, value, vector)
+
+    return read
+
+
+read_tile, read_register = _reader(TILE), _reader(REGISTER)
+
+
+@_instruction(lambda *_: types.none)
+def write(builder: Any, signature: Any, address: Any, column: Any, stop: Any, *rest: Any) -> None:
+    """`write(address, column, stop, kind, vector)`, rounding to nearest."""
+    kind, lanes, value = signature.args[3], signature.args[4].lanes, rest[1]
+    stored, words = ir.VectorType(_STORED[kind][0], lanes), ir.VectorType(_I32, lanes)
+    if kind != types.float64:
+        value = _cast(builder, value, ir.VectorType(ir.FloatType(), lanes))
+    if kind == types.uint16:
+        bits = builder.bitcast(value, words)
+        odd = builder.and_(builder.lshr(bits, words(16)), words(1))
+        rounded = builder.lshr(builder.add(builder.add(bits, odd), words(0x7FFF)), words(16))
+        is_nan = builder.fcmp_unordered("uno", value, value)
+        value = builder.trunc(builder.select(is_nan, words(0x7FC0), rounded), stored)
+    else:
+        value = _cast(builder, value, stored)
+    pointer = _pointer(builder, address, column, kind, lanes)
+    if signature.args[2] is types.none:
+        builder.store(value, pointer, align=1)
+    else:
+        name, mask = (
+            f"llvm.masked.store.{_mangled(stored)}.p0",
+            _before(builder, column, stop, lanes),
+        )
+        _call(builder, name, ir.VoidType(), value, pointer, _I32(1), mask)
+
+
+@_instruction(lambda *_: types.none)
+def prefetch(builder: Any, signature: Any, address: Any, column: Any, _: Any) -> None:
+    """Ask for a later tile of this row: the processor's own prefetcher follows few rows."""
+    size = _STORED[signature.args[2]][1]
+    ahead = builder.add(builder.add(address, builder.mul(column, _I64(size))), _I64(PREFETCH_BYTES))
+    for offset in range(0, TILE * size, 64):
+        line = builder.inttoptr(builder.add(ahead, _I64(offset)), cgutils.voidptr_t)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(2), _I32(1))
+
+
+@_instruction(lambda vector: Vector(types.float64, vector.lanes))
+def wide(builder: Any, signature: Any, vector: Any) -> Any:
+    return _cast(builder, vector, signature.return_type.llvm)
+
+
+@_instruction(lambda like, value: like)
+def full_like(builder: Any, signature: Any, like: Any, value: Any) -> Any:
+    return _cast(builder, value, like.type)
+
+
+@_instruction(lambda mask, chosen, other: chosen)
+def where(builder: Any, signature: Any, mask: Any, chosen: Any, other: Any) -> Any:
+    return builder.select(mask, chosen, _cast(builder, other, chosen.type))
+
+
+@_instruction(lambda vector: vector)
+def sqrt(builder: Any, signature: Any, vector: Any) -> Any:
+    return _call(builder, f"llvm.sqrt.{_mangled(vector.type)}", vector.type, vector)
+
+
+@_instruction(lambda vector: vector.dtype)
+def total(builder: Any, signature: Any, vector: Any) -> Any:
+    half = vector.type.count
+    while half := half // 2:
+        halves = (ir.VectorType(_I32, half)(list(range(i, i + half))) for i in (0, half))
+        vector = builder.fadd(*(builder.shuffle_vector(vector, vector, part) for part in halves))
+    return builder.extract_element(vector, _I32(0))
+
+
+def _define(function: Any, emit: Callable[..., ir.Value], compares: bool = False) -> None:
+    """Let `function(vector, vector or float)` work lane by lane."""
+
+    @_instruction(lambda a, b: Vector(types.boolean, a.lanes) if compares else a)
+    def apply(builder: Any, signature: Any, a: Any, b: Any) -> Any:
+        return emit(builder, a, _cast(builder, b, a.type))
+
+    @overload(function)
+    def choose(a, b):  # type: ignore[no-untyped-def]  # Numba wants the lambda's signature
+        return (lambda a, b: apply(a, b)) if isinstance(a, Vector) else None
+
+
+def minimum(a: Any, b: Any) -> Any:
+    """`a` where it is less than `b`, else `b`: so NaN in `a` gives `b`."""
+
+
+def maximum(a: Any, b: Any) -> Any:
+    """`a` where it is greater than `b`, else `b`."""
+
+
+# Only "contract", for fused multiply-add: other fast-math flags assume that there is no NaN.
+_define(operator.add, lambda builder, a, b: builder.fadd(a, b, flags=["contract"]))
+_define(operator.mul, lambda builder, a, b: builder.fmul(a, b, flags=["contract"]))
+_define(operator.sub, lambda builder, a, b: builder.fsub(a, b))
+_define(operator.lt, lambda builder, a, b: builder.fcmp_ordered("<", a, b), compares=True)
+_define(operator.eq, lambda builder, a, b: builder.fcmp_ordered("==", a, b), compares=True)
+_define(minimum, lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
+_define(maximum, lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))

@@ -1,0 +1,52 @@
+"""What kernels read: rows of one width, each known by its address."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+
+class Rows(NamedTuple):
+    """A table of addresses, so that subsets, lists and stacks of rows need no copy."""
+
+    addresses: np.ndarray
+    owners: tuple[torch.Tensor, ...]  # keep the memory alive; each is one row or a matrix
+    width: int
+    dtype: torch.dtype
+    device: torch.device
+
+    def views(self) -> list[torch.Tensor]:
+        if self.width == 0:
+            return [self.empty(1)[0]] * len(self.addresses)
+        rows = (row for owner in self.owners for row in owner.view(-1, self.width))
+        by_address = {row.data_ptr(): row for row in rows}
+        return [by_address[address] for address in self.addresses.tolist()]
+
+    def columns(self, start: int, stop: int) -> "Rows":
+        """The same rows, cut to a range of columns."""
+        owners = tuple(owner[..., start:stop] for owner in self.owners)
+        addresses = self.addresses + start * self.dtype.itemsize
+        return Rows(addresses, owners, stop - start, self.dtype, self.device)
+
+    def gather(self, columns: np.ndarray) -> "Rows":
+        """A copy of some columns."""
+        index = torch.from_numpy(columns).to(self.device)
+        matrix = torch.stack([row.index_select(0, index) for row in self.views()])
+        return Rows(addresses_of(matrix), (matrix,), len(columns), self.dtype, self.device)
+
+    def empty(self, count: int) -> torch.Tensor:
+        return torch.empty(count, self.width, dtype=self.dtype, device=self.device)
+
+    def terms(self, mix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each row of `mix @ rows`, the addresses and weights to sum, padded with zeros."""
+        used = mix != 0
+        if len(mix) == 1 and len(order := used[0].nonzero()[0]):
+            return self.addresses[order][None], mix[0, order][None]
+        order = np.argsort(~used, axis=1, kind="stable")[:, : max(1, used.sum(axis=1).max())]
+        return self.addresses[order], mix[np.arange(len(mix))[:, None], order]
+
+
+def addresses_of(matrix: torch.Tensor) -> np.ndarray:
+    """The addresses of a matrix's rows, each of which must be contiguous."""
+    step = matrix.stride(0) * matrix.element_size()
+    return np.arange(matrix.shape[0], dtype=np.int64) * step + matrix.data_ptr()

@@ -1,0 +1,130 @@
+"""The CUDA back end: picks each program's shape, and launches it with little work on the host."""
+
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+
+from ddp_byz.kernels import reference
+from ddp_byz.kernels import triton_programs as programs
+from ddp_byz.kernels.networks import network
+from ddp_byz.kernels.rows import Rows
+
+KINDS = {
+    torch.float64: tl.float64,
+    torch.float32: tl.float32,
+    torch.float16: tl.float16,
+    torch.bfloat16: tl.bfloat16,
+}
+NETWORK_ROWS = 128  # a thread has 255 registers
+SELECTION_ROWS = 4096
+PROGRAMS = 2048  # enough to fill a large GPU, and few enough to sum their results quickly
+
+_compiled: dict[tuple[Any, ...], Any] = {}
+
+
+def combine(rows: Rows, mix: np.ndarray, out: torch.Tensor) -> None:
+    addresses, weights = rows.terms(mix)
+    m, terms = addresses.shape
+    block, unroll = (1024, 1) if terms == 1 else (512, 4)
+    arguments = out.data_ptr(), out.stride(0) * out.element_size(), rows.width, m, terms
+    grid = m * _ceil(rows.width, block), 1
+    _launch(programs.combine, grid, 4, rows, (addresses, weights), arguments, (block, unroll))
+
+
+def order_mean(
+    rows: Rows, mix: np.ndarray | None, count: int, nearest: bool, out: torch.Tensor
+) -> None:
+    table = (rows.addresses[:, None],) if mix is None else rows.terms(mix)
+    n, terms = table[0].shape
+    arguments = out.data_ptr(), rows.width, terms
+    if n <= NETWORK_ROWS:
+        block = 512 if n <= 16 else 256 if n <= 32 else 128
+        constants = n, count, nearest, mix is not None, _wires(n, count, nearest), block
+        grid = _ceil(rows.width, block), 1
+        _launch(programs.order_mean_by_network, grid, 4, rows, table, arguments, constants)
+    elif n <= SELECTION_ROWS:
+        height = 1 << (n - 1).bit_length()
+        block = 8192 // height
+        shape, grid = (nearest, mix is not None, height, block), (_ceil(rows.width, block), 1)
+        _launch(
+            programs.order_mean_by_selection, grid, 8, rows, table, (*arguments, n, count), shape
+        )
+    else:
+        reference.order_mean(rows, mix, count, nearest, out)
+
+
+def moments(rows: Rows, out: torch.Tensor) -> None:
+    arguments = out.data_ptr(), out.stride(0) * out.element_size(), rows.width, len(rows.addresses)
+    _launch(
+        programs.moments, (_ceil(rows.width, 512), 1), 4, rows, (rows.addresses,), arguments, (512,)
+    )
+
+
+def gram(rows: Rows, anchor: int | None) -> np.ndarray:
+    n = len(rows.addresses)
+    side, block, warps = _gram_shape(n)
+    tiles = _ceil(n, side) ** 2
+    shares = max(1, min(2 * PROGRAMS // (tiles * warps), rows.width // (4 * block)))
+    partial = torch.empty(shares, n, n, dtype=torch.float64, device=rows.device)
+    arguments = partial.data_ptr(), rows.width, n, anchor or 0
+    constants = anchor is not None, tiles == 1, side, block
+    _launch(programs.gram, (tiles, shares), warps, rows, (rows.addresses,), arguments, constants)
+    return partial.sum(dim=0).cpu().numpy()
+
+
+def _gram_shape(n: int) -> tuple[int, int, int]:
+    """The side of a program's square, the columns that it reads at a time, and its warps."""
+    return (16, 64, 1) if n <= 16 else (32, 32, 1) if n <= 32 else (64, 32, 4)
+
+
+def measure(rows: Rows) -> np.ndarray:
+    n = len(rows.addresses)
+    shares = max(1, min(PROGRAMS // n, rows.width // 4096))
+    partial = torch.empty(shares, 3, n, dtype=torch.float64, device=rows.device)
+    arguments = partial.data_ptr(), rows.width, n
+    _launch(programs.measure, (n, shares), 4, rows, (rows.addresses,), arguments, (1024,))
+    return partial.sum(dim=0).cpu().numpy()
+
+
+def _ceil(total: int, part: int) -> int:
+    return -(-total // part)
+
+
+@cache
+def _wires(n: int, count: int, nearest: bool) -> str:
+    """The network as text, which Python hashes only once."""
+    window = None if nearest else range((n - count) // 2, (n + count) // 2)
+    return "".join(map(chr, network(n, window).ravel()))
+
+
+def _launch(
+    program: Any,
+    grid: tuple[int, int],
+    warps: int,
+    rows: Rows,
+    table: tuple[np.ndarray, ...],
+    arguments: tuple[int, ...],
+    constants: tuple[Any, ...],
+) -> None:
+    """Launch on the rows' device. After the first time, skip Triton's slow search of its cache."""
+    device = rows.device.index
+    with torch.cuda.device(-1 if device is None else device):
+        stream = 0 if device is None else torch._C._cuda_getCurrentRawStream(device)
+        packed = b"".join([part.tobytes() for part in table])
+        upload = _upload if len(packed) <= 1 << 16 else _upload.__wrapped__
+        uploaded = upload(packed, rows.device, stream)
+        values = uploaded.data_ptr(), *arguments, KINDS[rows.dtype], *constants
+        key = id(program), device, rows.dtype, constants
+        if (kernel := _compiled.get(key)) is not None:
+            kernel[(*grid, 1)](*values, stream=stream)
+        else:
+            _compiled[key] = program[grid](*values, num_warps=warps)
+
+
+@lru_cache(maxsize=256)
+def _upload(packed: bytes, device: torch.device, stream: int) -> torch.Tensor:
+    """A table on the device. Training steps reuse their addresses, so most are already there."""
+    return torch.frombuffer(bytearray(packed), dtype=torch.int64).to(device, non_blocking=True)

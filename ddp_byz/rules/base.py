@@ -1,0 +1,58 @@
+"""What a rule is, and the few helpers that many of them share."""
+
+from typing import ClassVar
+
+import numpy as np
+
+from ddp_byz.parts import Part
+from ddp_byz.updates import Updates
+
+TINY = np.finfo(float).tiny
+
+
+class Stage(Part):
+    """A rule or a pre-aggregator. It never meets a non-finite row in anything that it measures."""
+
+    uses_f: ClassVar[bool] = True
+    # For rules whose definition lets one enormous row through: see `Pipeline`.
+    drops_giants: ClassVar[bool] = False
+    needs_reference: ClassVar[bool] = False
+
+    def fewest_rows(self, f: int) -> int:
+        return 2 * f + 1
+
+    def check(self, n: int, f: int) -> None:
+        """Raise BoundError for any other n and f that this cannot take."""
+
+    def rows_after(self, n: int) -> int:
+        return n
+
+    def aggregate(self, updates: Updates, f: int) -> Updates:
+        raise NotImplementedError(f"{type(self).__name__} must define aggregate(updates, f).")
+
+
+class Rule(Stage):
+    """`aggregate(updates, f)` turns n rows, of which at most f are forged, into one."""
+
+
+class PreAggregator(Stage):
+    """`aggregate(updates, f)` turns n rows into `rows_after(n)` rows for the next stage."""
+
+
+def lowest(scores: np.ndarray, count: int) -> np.ndarray:
+    """The indices of the lowest scores, in the rows' order. Ties go to the first row."""
+    return np.sort(scores.argsort(kind="stable")[..., :count])
+
+
+def clipping(norms: np.ndarray, radius: float) -> np.ndarray:
+    """The factors that shrink vectors of these norms to within a radius."""
+    return radius / np.maximum(norms, max(radius, TINY))
+
+
+def scatter(squared_distances: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
+    """Inner products about the rows' weighted mean, for one matrix of distances or a stack."""
+    if weights is None:
+        weights = np.full(squared_distances.shape[-1], 1 / squared_distances.shape[-1])
+    to_mean = squared_distances @ weights
+    to_mean -= (to_mean @ weights)[..., None] / 2
+    return (to_mean[..., :, None] + to_mean[..., None, :] - squared_distances) / 2

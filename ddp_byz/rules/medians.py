@@ -1,0 +1,92 @@
+"""Medians in space.
+
+Pillutla, Kakade and Harchaoui 2022 (smoothed Weiszfeld); "A Seesaw Model Attack Algorithm for
+Distributed Learning" (the cosine variant, which it names and we define).
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ddp_byz.errors import check_range
+from ddp_byz.rules.base import TINY, Rule, lowest
+from ddp_byz.updates import Updates
+
+MOST_ITERATIONS = 10_000
+TOLERANCE = 1e-9  # on the weights, relative to each
+
+
+def medoid(updates: Updates) -> int:
+    """The row with the least sum of distances.
+
+    Each sum is taken less that of a central row, since one enormous term would hide the rest.
+    """
+    distances = updates.distances()
+    centre = int(np.sort(distances)[:, len(updates) // 2].argmin())
+    products = updates.inner_products(about=centre)
+    squares_less_centres = products.diagonal()[:, None] - 2 * products
+    sums = (squares_less_centres / (distances + distances[centre] + TINY)).sum(axis=1)
+    return int((sums <= sums.min() + 1e-12 * np.sort(distances[centre])[len(sums) // 2]).argmax())
+
+
+def geometric_median(updates: Updates, nu: float = 0.0) -> Updates:
+    """Weiszfeld's iteration to convergence, on the rows' weights alone."""
+    start = medoid(updates)
+    products = updates.inner_products(about=start)
+    squares = np.maximum(products.diagonal(), 0)
+    # The iteration crawls towards a minimum that lies on a row, so test the only candidate.
+    apart = squares > 0
+    pull = apart / np.sqrt(squares + TINY)
+    if not nu and pull @ products @ pull < (1 - TOLERANCE) * np.count_nonzero(~apart) ** 2:
+        return updates[start]
+    nearest = squares <= np.sort(squares)[len(squares) // 2]
+    floor = max(nu**2, 1e-24 * squares[nearest].max(), TINY)
+    weights = nearest / nearest.sum()
+    for _ in range(MOST_ITERATIONS // 5):
+        for _ in range(5):
+            before, along = weights, products @ weights
+            weights = np.maximum(squares - 2 * along + weights @ along, floor) ** -0.5
+            weights /= weights.sum()
+        if (np.abs(weights - before) <= TOLERANCE * weights).all():
+            break
+    return weights @ updates
+
+
+class Medoid(Rule):
+    """The row with the least sum of distances to the others."""
+
+    uses_f = False
+
+    def aggregate(self, updates: Updates, f: int) -> Updates:
+        return updates[medoid(updates)]
+
+
+@dataclass(kw_only=True)
+class GeometricMedian(Rule):
+    """The point of least summed distance; with `iterations`, that many steps from zero."""
+
+    iterations: int | None = None
+    nu: float = 0.0  # distances count as at least this
+    uses_f = False
+
+    def __post_init__(self) -> None:
+        check_range("geometric_median:iterations", self.iterations, at_least=1)
+        check_range("geometric_median:nu", self.nu, at_least=0)
+
+    def aggregate(self, updates: Updates, f: int) -> Updates:
+        if self.iterations is None:
+            return geometric_median(updates, self.nu)
+        point = updates.zeros()
+        for _ in range(self.iterations):
+            point = updates.mean(1 / np.maximum(updates.distances_to(point), self.nu or 1e-150))
+        return point
+
+
+class CosineMedian(Rule):
+    """The geometric median of the n - f rows most aligned with the geometric median."""
+
+    drops_giants = True
+
+    def aggregate(self, updates: Updates, f: int) -> Updates:
+        alignment = updates.cosines(geometric_median(updates))
+        return geometric_median(updates[lowest(-alignment, len(updates) - f)])

@@ -1,0 +1,62 @@
+"""Rules that weight rows by their cosines.
+
+Cao, Fang, Liu and Gong 2021 (FLTrust); Fung, Yoon and Beschastnikh 2020 (FoolsGold).
+"""
+
+import numpy as np
+
+from ddp_byz.errors import InputError
+from ddp_byz.rules.base import TINY, Rule
+from ddp_byz.updates import Updates
+
+
+class CosineRule(Rule):
+    """Neither rule rests on an honest majority."""
+
+    uses_f = False
+
+    def fewest_rows(self, f: int) -> int:
+        return 1
+
+
+class FLTrust(CosineRule):
+    """Rows rescaled to the server's own update, and weighted by their cosines with it."""
+
+    needs_reference = True
+
+    def aggregate(self, updates: Updates, f: int) -> Updates:
+        if self.context.reference is None:
+            raise InputError("fltrust needs the server's own update: pass reference=...")
+        reference = updates.adopt(self.context.reference)
+        trust = np.maximum(updates.cosines(reference), 0)
+        norms = np.maximum(updates.norms(), TINY)
+        return (trust / max(trust.sum(), TINY) / norms * reference.norms()) @ updates
+
+
+class FoolsGold(CosineRule):
+    """Weights that fall as workers' summed histories grow alike. Made for sybils only."""
+
+    drops_giants = True
+
+    def aggregate(self, updates: Updates, f: int) -> Updates:
+        products = self._histories(updates).inner_products()
+        norms = np.sqrt(np.maximum(products.diagonal(), TINY))
+        alike = products / norms / norms[:, None]
+        np.fill_diagonal(alike, 0)
+        most = alike.max(axis=1)
+        alike *= np.minimum(most[:, None], most) / np.maximum(most, TINY)  # pardoning
+        trust = np.clip(1 - alike.max(axis=1), 0, 1)
+        if trust.max() < 1e-12:
+            return updates.mean()
+        trust = np.clip(trust / trust.max(), 1e-9, 0.99)
+        return updates.mean(np.clip(np.log(trust / (1 - trust)) + 0.5, 0, 1))
+
+    def _histories(self, updates: Updates) -> Updates:
+        """Rows with no lasting owner, such as buckets and cohorts, have only this step's."""
+        if updates.workers is None or not self.context.lasting_workers:
+            return updates
+        past = self.state.get("histories", updates.zeros())
+        slots = np.arange(max(len(past), updates.workers.max() + 1))[:, None]
+        histories = (slots == updates.workers) @ updates + (slots == np.arange(len(past))) @ past
+        self.state["histories"] = histories
+        return histories[updates.workers]
