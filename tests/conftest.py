@@ -1,0 +1,23 @@
+import pytest
+import torch
+
+from ddp_byz import kernels
+
+
+@pytest.fixture(params=["cpu", "reference", "cuda"])
+def device(request, monkeypatch):
+    """A device for each back end: Numba, plain torch on CPU tensors, and Triton."""
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if request.param == "reference":
+        reference = kernels.backend("reference")
+        monkeypatch.setattr(kernels, "backend", lambda device_type: reference)
+    return torch.device("cuda" if request.param == "cuda" else "cpu")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Calibrations of earlier runs must not reach the tests, nor the tests' reach the user."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
