@@ -18,6 +18,6 @@ flags=(--out "runs/slurm-$SLURM_JOB_ID" "$@")
 if ((${SLURM_RESTART_COUNT:-0} > 0)); then flags+=(--resume); fi
 
 # This script runs on the job's first node. Jobs that share it get different ports.
-meeting=$SLURMD_NODENAME:$((20000 + SLURM_JOB_ID % 10000))
+meeting=$(hostname):$((20000 + SLURM_JOB_ID % 10000))
 exec srun --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_PER_TASK" \
     "$root/launch/multi_node.sh" "$SLURM_JOB_NUM_NODES" "$meeting" "${flags[@]}"
