@@ -1,0 +1,266 @@
+"""Slow float64 definitions of the rules and attacks, in NumPy, sharing no code with the package.
+
+A rule is `name(x, f, **keys)`, a pre-aggregator likewise but returning rows. Random draws are
+arguments. Ties go to the lowest index.
+"""
+
+import itertools
+import math
+
+import numpy as np
+from numpy.linalg import norm
+
+
+def distances(x):
+    return np.array([norm(x - row, axis=1) for row in x])
+
+
+def lowest(scores, count):
+    return np.argsort(scores, kind="stable")[:count]
+
+
+def clipped(x, radius):
+    return np.array([row if norm(row) <= radius else row * radius / norm(row) for row in x])
+
+
+def cosine(a, b):
+    return a @ b / (norm(a) * norm(b)) if norm(a) and norm(b) else 0.0
+
+
+def mean(x, f=None):
+    return x.mean(0)
+
+
+def median(x, f=None):
+    return np.median(x, axis=0)
+
+
+def trimmed_mean(x, f):
+    return np.sort(x, axis=0)[f : len(x) - f].mean(0)
+
+
+def around_median(x, count):
+    nearest = np.argsort(abs(x - median(x)), axis=0, kind="stable")[:count]
+    return np.take_along_axis(x, nearest, axis=0).mean(0)
+
+
+def meamed(x, f):
+    return around_median(x, len(x) - f)
+
+
+def krum_scores(x, neighbours):
+    return np.sort(distances(x) ** 2, axis=1)[:, 1 : neighbours + 1].sum(1)
+
+
+def krum_index(x, f):
+    return krum_scores(x, len(x) - f - 2).argmin()
+
+
+def krum(x, f):
+    return x[krum_index(x, f)]
+
+
+def multi_krum(x, f, m=None):
+    return x[lowest(krum_scores(x, len(x) - f - 2), m or len(x) - f)].mean(0)
+
+
+def bulyan(x, f):
+    left, picked = list(range(len(x))), []
+    for _ in range(len(x) - 2 * f):
+        picked.append(left.pop(krum_scores(x[left], max(len(left) - f - 2, 1)).argmin()))
+    return around_median(x[sorted(picked)], len(x) - 4 * f)
+
+
+def hc_krum(x, f, clusters=5):
+    between = distances(x)
+    groups = [[i] for i in range(len(x))]
+    while len(groups) > clusters:
+        member = np.array([np.isin(range(len(x)), group) / len(group) for group in groups])
+        linkage = member @ between @ member.T + np.diag([np.inf] * len(groups))
+        a, b = sorted(np.unravel_index(linkage.argmin(), linkage.shape))
+        groups[a] += groups.pop(b)
+    return krum(np.array([x[group].mean(0) for group in groups]), min(f, (clusters - 3) // 2))
+
+
+def medoid(x, f=None):
+    return x[distances(x).sum(1).argmin()]
+
+
+def geometric_median(x, f=None, iterations=None, nu=0.0):
+    if iterations is None:
+        for row in x:  # A row is the minimiser when the others' unit pulls cannot move it.
+            gaps = norm(x - row, axis=1)
+            pulls = (x - row)[gaps > 0] / gaps[gaps > 0, None]
+            if not nu and norm(pulls.sum(0)) <= (gaps == 0).sum() * (1 - 1e-12):
+                return row
+    start = median(x) if iterations is None else 0.0
+    x, z = x - start, 0.0
+    for _ in range(iterations or 100_000):
+        gaps = norm(x - z, axis=1)
+        weights = 1 / np.maximum(gaps, max(nu, 1e-200))
+        z, before = weights @ x / weights.sum(), z
+        if iterations is None and norm(z - before) <= 1e-13 * np.median(gaps):
+            break
+    return start + z
+
+
+def cosine_median(x, f):
+    centre = geometric_median(x)
+    return geometric_median(x[lowest([-cosine(row, centre) for row in x], len(x) - f)])
+
+
+def faba(x, f):
+    for _ in range(f):
+        x = np.delete(x, norm(x - x.mean(0), axis=1).argmax(), axis=0)
+    return x.mean(0)
+
+
+def nearest_mean(x, point, count):
+    return x[lowest(norm(x - point, axis=1), count)].mean(0)
+
+
+def cge(x, f):
+    return nearest_mean(x, 0, len(x) - f)
+
+
+def monna(x, f, trusted=0):
+    return nearest_mean(x, x[trusted], len(x) - f)
+
+
+def aksel(x, f):
+    return nearest_mean(x, median(x), len(x) - f)
+
+
+def best_subset(x, f, cost):
+    subsets = map(list, itertools.combinations(range(len(x)), len(x) - f))
+    return x[min(subsets, key=cost)].mean(0)
+
+
+def mda(x, f):
+    between = distances(x)
+    return best_subset(x, f, lambda rows: between[np.ix_(rows, rows)].max())
+
+
+def smea(x, f):
+    return best_subset(x, f, lambda rows: norm(x[rows] - x[rows].mean(0), 2))
+
+
+def caf(x, f):
+    w, best, least = np.ones(len(x)), x.mean(0), np.inf
+    while w.sum() > len(x) - 2 * f:
+        m = w @ x / w.sum()
+        _, values, vectors = np.linalg.svd(np.sqrt(w / w.sum())[:, None] * (x - m), False)
+        if values[0] < least:
+            best, least = m, values[0]
+        t = np.where(w > 0, ((x - m) @ vectors[0]) ** 2, 0)
+        if not t.max():
+            break
+        w = w * (1 - t / t.max())
+    return best
+
+
+def dnc(x, f, columns=slice(None)):
+    centred = x[:, columns] - x[:, columns].mean(0)
+    top = np.linalg.svd(centred, full_matrices=False)[2][0]
+    return x[lowest((centred @ top) ** 2, len(x) - f)].mean(0)
+
+
+def centered_clipping(x, f=None, tau=10.0, iterations=3, start=0.0):
+    v = start
+    for _ in range(iterations):
+        v = v + clipped(x - v, tau).mean(0)
+    return v
+
+
+def largest_cluster(points):
+    bandwidth = np.sort(distances(points), axis=1)[:, len(points) // 2].mean() + 1e-12
+
+    def around(centre, others=points):
+        return norm(others - centre, axis=1) <= bandwidth
+
+    modes = points
+    for _ in range(20):
+        modes = np.array([points[around(mode)].mean(0) for mode in modes])
+    return around(max(modes, key=lambda mode: around(mode).sum()), modes)
+
+
+def signguard(x, f, columns):
+    signs = np.sign(x[:, columns])
+    shares = np.stack([(signs == sign).mean(1) for sign in (1, 0, -1)], axis=1)
+    norms = norm(x, axis=1)
+    middle = np.median(norms)
+    usual = (0.1 * middle <= norms) & (norms <= 3 * middle)
+    return clipped(x[usual & largest_cluster(shares)], middle).mean(0)
+
+
+def fltrust(x, f, reference):
+    trust = np.array([max(0.0, cosine(row, reference)) for row in x])
+    terms = [t * row * norm(reference) / norm(row) for t, row in zip(trust, x, strict=True) if t]
+    return np.sum(terms, axis=0) / trust.sum() if terms else np.zeros(x.shape[1])
+
+
+def foolsgold(x, f=None, history=0.0):
+    summed = history + x
+    n = len(x)
+    similar = np.array([[cosine(a, b) for b in summed] for a in summed]) * (1 - np.eye(n))
+    most = similar.max(1)
+    for i, j in itertools.permutations(range(n), 2):
+        if most[i] < most[j]:
+            similar[i, j] *= most[i] / most[j]
+    w = np.clip(1 - similar.max(1), 0, 1)
+    w = w / w.max()
+    w[w == 1] = 0.99
+    w = np.clip([math.log(v / (1 - v)) + 0.5 if v else 0.0 for v in w], 0, 1)
+    return w @ x / w.sum()
+
+
+def nnm(x, f):
+    return np.array([nearest_mean(x, row, len(x) - f) for row in x])
+
+
+def bucketing(x, f, order, size=2):
+    return np.array([x[order[i : i + size]].mean(0) for i in range(0, len(x), size)])
+
+
+def clip(x, f=None, radius=1.0):
+    return clipped(x, radius)
+
+
+def arc(x, f):
+    k = 2 * f * (len(x) - f) // len(x)
+    return clipped(x, np.sort(norm(x, axis=1))[::-1][k])
+
+
+def alie(honest, z=1.5):
+    return honest.mean(0) - z * honest.std(0, ddof=1)
+
+
+def ipm(honest, epsilon=2.0):
+    return -epsilon * honest.mean(0)
+
+
+def _farthest_alie(honest, cost):
+    limit = max(cost(norm(honest - row, axis=1)) for row in honest)
+    low, high = 0.0, 1e3
+    for _ in range(80):
+        z = (low + high) / 2
+        fits = cost(norm(honest - alie(honest, z), axis=1)) <= limit
+        low, high = (z, high) if fits else (low, z)
+    return alie(honest, low)
+
+
+def min_max(honest):
+    return _farthest_alie(honest, np.max)
+
+
+def min_sum(honest):
+    return _farthest_alie(honest, lambda gaps: (gaps**2).sum())
+
+
+def with_attackers(honest, row, f):
+    return np.vstack([honest, np.tile(row, (f, 1))])
+
+
+def krum_picks(honest, row, f):
+    """Whether Krum picks one of f attackers that all send `row`."""
+    return krum_index(with_attackers(honest, row, f), f) >= len(honest)
