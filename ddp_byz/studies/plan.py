@@ -10,6 +10,7 @@ from typing import Any
 
 from ddp_byz.errors import InputError
 from ddp_byz.training.config import LOGISTICS, Config
+from ddp_byz.training.folder import SUMMARY
 
 PLAN = "sweep.json"
 FORMAT_VERSION = 1
@@ -37,7 +38,7 @@ class Cell:
         return path.read_text(encoding="utf-8").partition("\n")[0] if path.exists() else None
 
     def finished(self, out: Path) -> bool:
-        return (self.folder(out) / "summary.json").exists()
+        return (self.folder(out) / SUMMARY).exists()
 
 
 def run_name(config: Config) -> str:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from ddp_byz.errors import InputError
 from ddp_byz.studies.plan import PLAN, Cell, read_json, read_plan
 from ddp_byz.training.config import Config
+from ddp_byz.training.folder import CONFIG, METRICS, SUMMARY
 from ddp_byz.training.settings_file import read_settings
 
 Status = Literal["finished", "diverged", "failed", "unfinished", "missing", "not applicable"]
@@ -39,7 +40,7 @@ def read_runs(folder: Path, last: int = 1) -> list[Run]:
         return [_read_cell(cell, folder, last) for cell in read_plan(folder)]
     runs = [
         _read_run(str(path.parent.relative_to(folder)), _read_config(path), path.parent, last)
-        for path in sorted(folder.rglob("config.yaml"))
+        for path in sorted(folder.rglob(CONFIG))
     ]
     if not runs:
         raise InputError(f"There are no runs in {folder}. Give the --out of a sweep or of a run.")
@@ -59,10 +60,10 @@ def _read_cell(cell: Cell, out: Path, last: int) -> Run:
 
 
 def _read_run(name: str, config: Config, folder: Path, last: int) -> Run:
-    if not (folder / "summary.json").exists():
+    if not (folder / SUMMARY).exists():
         return Run(name, config, "unfinished" if folder.exists() else "missing")
-    summary = read_json(folder / "summary.json")
-    curves = _read_curves(folder / "metrics.jsonl")
+    summary = read_json(folder / SUMMARY)
+    curves = _read_curves(folder / METRICS)
     if last > 1 and summary["status"] == "finished":
         if (count := len(curves["accuracy"])) < last:
             raise InputError(f"--last {last} is more than the {count} evaluations of {folder}.")

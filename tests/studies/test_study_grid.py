@@ -1,0 +1,104 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from ddp_byz.errors import InputError
+from ddp_byz.studies.grid import read_grid
+from ddp_byz.training.config import Config
+from ddp_byz.training.run import check
+from ddp_byz.training.settings_file import read_settings
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+
+
+@pytest.fixture
+def grid(tmp_path):
+    def read(text, **overrides):
+        path = tmp_path / "my grid é.yaml"
+        path.write_bytes(text.encode())
+        return read_grid(path, overrides)
+
+    return read
+
+
+def test_a_grid_is_the_product_of_its_lists_over_the_file(grid):
+    cells = grid("lr: 0.5\nseed: 9\ngrid: {gar: [mean, krum], attack: nan, seed: [0, 1]}")
+    assert [cell.config for cell in cells] == [
+        Config.of(lr=0.5, attack="nan", gar=gar, seed=seed)
+        for gar in ("mean", "krum")
+        for seed in (0, 1)
+    ]
+
+
+def test_a_list_of_grids_is_their_union_with_each_run_once(grid):
+    cells = grid(
+        "grid:\n"
+        "- {workers: 4, byzantine: 1, seed: &seeds [0, 1]}\n"
+        "- {workers: 12, byzantine: 4, seed: *seeds}\n"
+        "- {workers: 4, byzantine: 1, seed: [1, 2]}\n"
+    )
+    runs = [(cell.config.workers, cell.config.byzantine, cell.config.seed) for cell in cells]
+    assert runs == [(4, 1, 0), (4, 1, 1), (12, 4, 0), (12, 4, 1), (4, 1, 2)]
+
+
+def test_overrides_win_over_the_grid(grid):
+    cells = grid("steps: 5\ngrid: {gar: [mean, krum], seed: [0, 1]}", seed=7, steps=2)
+    assert [(cell.config.seed, cell.config.steps) for cell in cells] == [(7, 2), (7, 2)]
+
+
+def test_names_follow_what_decides_the_result_and_nothing_else(grid):
+    [plain] = grid("lr: 0.01\nbatch_size: 8\ngrid: {gar: [trimmed_mean]}")
+    saved = (
+        "\ufeffdevice: cpu\r\nGrid:\r\n  Batch-Size: 8\r\n  lr: [1e-2]\r\n  gar: Trimmed-Mean # c"
+    )
+    assert [cell.name for cell in grid(saved)] == [plain.name]
+    assert plain.name.startswith("trimmed_mean-none-seed0-")
+    assert grid("lr: 0.02\nbatch_size: 8\ngrid: {gar: [trimmed_mean]}")[0].name != plain.name
+
+
+def test_a_broken_bound_is_not_applicable(grid):
+    cells = grid("grid: {gar: [krum], byzantine: [4, 5]}")
+    assert cells[0].refusal is None
+    assert "krum" in cells[1].refusal.lower()
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("gar: krum", "the grid is missing or empty"),
+        ("grid: {}", "the grid is missing or empty"),
+        ("grid: []", "the grid is missing or empty"),
+        ("grid: [mean, krum]", "map settings to lists"),
+        ("grid: {gar: []}", "gar has no values"),
+        ("grid: {seeds: [0]}", "Did you mean 'seed'?"),
+        ("grid: {seed: [0], Seed: [1]}", "a second time"),
+        ("grid: {seed: [0, one]}", "seed must be a whole number, not 'one'"),
+        ("grid: {seed: [[0, 1]]}", "seed takes one value"),
+        ("grid: {lr: [0.1, -1]}", "--lr must be above 0"),
+        ("grid: {gar: [mean, krun]}", "Did you mean 'krum'?"),
+        ("grid: {gar: [bulyan, mean], attack: [none, alei]}", "Did you mean 'alie'?"),
+        ("grid: {gar: [centered_clipping:tau=1,iterations=3]}", "Put the spec in quotes"),
+        ("grid: {device: [cpu, cuda]}", "device does not change a result"),
+        ("grid: {gar: [bulyan]}", "no run of the grid is applicable"),
+        (f"grid: {{seed: &a {list(range(1, 401))}, steps: *a}}", "160,000 runs, and 100,000 is"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_bad_grid_names_the_file_and_the_cause(grid, text, cause):
+    with pytest.raises(InputError, match=rf"my grid é\.yaml: .*{re.escape(cause)}"):
+        grid(text)
+
+
+@pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.stem)
+def test_the_shipped_configs_pass_the_check(path):
+    check(Config.of(**read_settings(path)))
+
+
+@pytest.mark.parametrize(
+    ("name", "runs"),
+    [("first", 48), ("seesaw", 60), ("bucketing", 45), ("thesis", 355), ("past_thesis", 65)],
+)
+def test_the_shipped_studies_apply_in_every_cell(name, runs):
+    cells = read_grid(CONFIGS / "studies" / f"{name}.yaml")
+    assert [cell.refusal for cell in cells] == [None] * runs
