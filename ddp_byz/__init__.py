@@ -1,6 +1,7 @@
 """Training on PyTorch DDP while some workers lie."""
 
 from ddp_byz.attacks import Attack, Corruption, make_attack
+from ddp_byz.distributed.guard import Guard, register
 from ddp_byz.errors import InputError
 from ddp_byz.rules import PreAggregator, Rule, aggregate, make_rule
 from ddp_byz.updates import Updates
@@ -9,6 +10,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Attack",
     "Corruption",
+    "Guard",
     "InputError",
     "PreAggregator",
     "Rule",
@@ -16,4 +18,5 @@ __all__ = [
     "aggregate",
     "make_attack",
     "make_rule",
+    "register",
 ]

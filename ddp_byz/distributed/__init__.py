@@ -1,0 +1,1 @@
+"""Ranks, the placement of workers on them, the exchanges, and the DDP hook."""

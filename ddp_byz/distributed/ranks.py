@@ -1,0 +1,125 @@
+"""The collectives that the exchanges need. With one process and no group, they do nothing."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from ddp_byz.errors import InputError
+from ddp_byz.storage import Shard
+
+T = TypeVar("T")
+FEW_VALUES = 1 << 16  # up to here, a second round of messages costs more than their bytes
+
+
+class Ranks:
+    """A process group, and the device that its tensors are on. Rank 0 is the root."""
+
+    def __init__(self, device: torch.device, group: dist.ProcessGroup | None = None) -> None:
+        self.device, self.group = device, group
+        self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
+        self.is_root = self.rank == 0
+        self.backend = None if group is None else str(dist.get_backend(group))
+        self._small_device = torch.device("cpu") if self.backend == "gloo" else device
+        self.bytes_sent = 0
+
+    def all_to_all(
+        self, out: torch.Tensor, sent: torch.Tensor, receives: Sequence[int], sends: Sequence[int]
+    ) -> None:
+        """Flat tensors, each cut into one run for each rank."""
+        dist.all_to_all_single(out, sent, list(receives), list(sends), group=self.group)
+        self.bytes_sent += (sum(sends) - sends[self.rank]) * sent.element_size()
+
+    def collect(
+        self, out: torch.Tensor, rows: torch.Tensor, counts: Sequence[int], to: int = 0
+    ) -> list[torch.Tensor]:
+        """Send `counts[r]` rows from each rank r to one rank, which gets them all in order.
+
+        Others' rows arrive in `out`, and its own stay in place. Over gloo this beats `gather`.
+        """
+        d, own = rows.shape[1], rows[: counts[self.rank]]
+        if self.size == 1:
+            return [own]
+        silent = [0] * self.size
+        if self.rank != to:
+            sends = [own.numel() * (rank == to) for rank in range(self.size)]
+            self.all_to_all(own.new_empty(0), own.view(-1), silent, sends)
+            return []
+        out = out[: sum(counts) - len(own)]
+        receives = [count * d * (rank != to) for rank, count in enumerate(counts)]
+        self.all_to_all(out.view(-1), own.new_empty(0), receives, silent)
+        return [out[: sum(counts[:to])], own, out[sum(counts[:to]) :]]
+
+    def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.size > 1:
+            dist.broadcast(tensor, group=self.group, group_src=0)
+            self.bytes_sent += self.is_root * (self.size - 1) * tensor.nbytes
+        return tensor
+
+    def all_gather(self, own: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+        """Every rank's flat tensor, all of one length, end to end."""
+        out = own.new_empty(self.size * len(own)) if out is None else out
+        gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed in torch
+        gather(out, own, group=self.group)
+        self.bytes_sent += (self.size - 1) * own.nbytes
+        return out
+
+    def sum(self, partial: np.ndarray) -> np.ndarray:
+        """Added in the ranks' order. An all-reduce varies it by entry, which would break ties."""
+        if self.size == 1:
+            return partial
+        values = torch.tensor(partial, device=self._small_device).flatten()
+        if self.size * len(values) <= FEW_VALUES:
+            return (
+                _in_order(self.all_gather(values), self.size).cpu().numpy().reshape(partial.shape)
+            )
+        values = torch.nn.functional.pad(values, (0, -len(values) % self.size))
+        runs, received = [len(values) // self.size] * self.size, torch.empty_like(values)
+        self.all_to_all(received, values, runs, runs)
+        total = self.all_gather(_in_order(received, self.size))
+        return total[: partial.size].cpu().numpy().reshape(partial.shape)
+
+    def share(self, value: T, source: int = 0) -> T:
+        """One rank's Python object, on all."""
+        box = [value]
+        if self.size > 1:
+            where = self._small_device
+            dist.broadcast_object_list(box, group=self.group, group_src=source, device=where)
+        return box[0]
+
+    def on_root(self, action: Callable[[], T]) -> T:
+        """Run something on the root alone. All ranks get its result, or raise its InputError."""
+        outcome: Any = None
+        if self.is_root:
+            try:
+                outcome = action()
+            except InputError as error:
+                outcome = error
+        if isinstance(outcome := self.share(outcome), InputError):
+            raise outcome
+        return outcome
+
+
+def _in_order(values: torch.Tensor, parts: int) -> torch.Tensor:
+    return values.view(parts, -1).cumsum(dim=0)[-1]
+
+
+class RankShard(Shard):
+    """This rank's share of d columns."""
+
+    def __init__(self, ranks: Ranks, d: int) -> None:
+        self.ranks, self.step = ranks, -(-d // ranks.size)
+        edges = np.minimum(np.arange(ranks.size + 1) * self.step, d)
+        self.widths: list[int] = np.diff(edges).tolist()
+        super().__init__(d, int(edges[ranks.rank]), int(edges[ranks.rank + 1]))
+
+    def sum(self, partial: np.ndarray) -> np.ndarray:
+        return self.ranks.sum(partial)
+
+    def gather(self, local: torch.Tensor) -> torch.Tensor:
+        whole = local.new_zeros(len(local), self.d)
+        whole[:, self.start : self.stop] = local
+        dist.all_reduce(whole, group=self.ranks.group)
+        return whole

@@ -1,0 +1,58 @@
+"""The attack-free runs that calibrate the detector, made by all ranks as the server asks."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from ddp_byz import cohorts, seeds
+from ddp_byz.errors import InputError
+from ddp_byz.training.config import LOGISTICS, Config
+from ddp_byz.training.modes import Hierarchical
+from ddp_byz.training.task import Task
+from ddp_byz.training.trainer import Trainer
+
+ROUNDS = 100
+# None of these may shape a calibration, so runs that differ only in them share one.
+CLEAN = {"attack": "none", "byzantine": 0, "tolerate": None, "gar": "mean", "defense": "none"}
+CLEAN |= {"steps": ROUNDS, "epochs": 1, "schedule": "constant", "log_every": 1, "eval_every": None}
+
+
+def calibrate(trainer: Trainer) -> None:
+    if not isinstance(trainer.mode, Hierarchical) or trainer.mode.server.detector is None:
+        return
+    detector, ranks = trainer.mode.server.detector, trainer.ranks
+    config: Config = dataclasses.replace(trainer.config, **CLEAN)  # type: ignore[arg-type]
+    runs: dict[int, Trainer] = {}
+
+    def propose(index: int, step: int) -> cohorts.Round | None:
+        if step == 0:
+            # The same initial weights, but another split, other batches and other shuffles.
+            seed = seeds.derive(config.seed, "calibration", index)
+            runs[index] = Trainer(
+                dataclasses.replace(config, seed=seed), ranks, Task(config, ranks.device)
+            )
+        else:
+            runs[index].apply()
+        runs[index].propose(step)
+        mode = runs[index].mode
+        assert isinstance(mode, Hierarchical)
+        return mode.round
+
+    def clean_run(index: int) -> Iterator[cohorts.Round]:
+        for step in range(ROUNDS):
+            round = propose(*ranks.share((index, step)))
+            assert round is not None
+            yield round
+        del runs[index]
+
+    def lead() -> None:
+        settings = {k: v for k, v in config.as_dict().items() if k not in LOGISTICS}
+        try:
+            cohorts.calibrated(detector, settings | {"device": ranks.device.type}, clean_run)
+        except InputError:
+            ranks.share(None)
+            raise
+        ranks.share(None)
+
+    while not ranks.is_root and (request := ranks.share(None)) is not None:
+        propose(*request)
+    ranks.on_root(lead)

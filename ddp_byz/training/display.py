@@ -1,0 +1,84 @@
+"""What a user sees: a line saying what will run, one progress bar, and a closing summary."""
+
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from ddp_byz.distributed.ranks import Ranks
+from ddp_byz.training.config import Config
+
+SCORES = {
+    "accuracy": "test accuracy",
+    "holdout_accuracy": "held-out accuracy",
+    "backdoor_success": "backdoor success",
+    "byzantine_weight": "attackers' share of the aggregate",
+}
+
+
+class Display:
+    def __init__(self, shown: bool) -> None:
+        console = Console(
+            quiet=not shown, markup=False, highlight=False, emoji=False, soft_wrap=True
+        )
+        self.say = console.print
+        columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()
+        self._bar = Progress(*columns, TimeRemainingColumn(), console=console, disable=not shown)
+        self._latest: dict[str, float] = {}
+
+    def announce(self, config: Config, ranks: Ranks, steps: int, folder: Path) -> None:
+        attack = (
+            f"{config.attackers} attacking by {config.attack}" if config.attackers else "all honest"
+        )
+        defence = f"{config.gar} (f = {config.f})"
+        if config.mode == "hierarchical":
+            defence = f"cohorts of {config.cohort_size}, {config.defense} and {config.gar}"
+        self.say(
+            f"{config.model} on {config.dataset} for {steps} steps: {config.workers} workers, "
+            f"{attack}, against {defence}; {describe(ranks)}; in {folder}"
+        )
+
+    def start(self, done: int, steps: int) -> None:
+        self._task = self._bar.add_task("", completed=done, total=steps)
+        self._bar.start()
+
+    def advance(self, done: int, metrics: dict[str, Any]) -> None:
+        self._latest |= {key: metrics[key] for key in ("loss", "accuracy") if key in metrics}
+        text = "  ".join(f"{key} {value:.4f}" for key, value in self._latest.items())
+        self._bar.update(self._task, completed=done, description=text)
+
+    def stop(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+    def conclude(self, summary: dict[str, Any], folder: Path) -> None:
+        for removal in summary.get("removals", []):
+            who = "attacker" if removal["attacker"] else "HONEST client"
+            self.say(
+                f"round {removal['round']}: removed {who} {removal['client']}: {removal['evidence']}"
+            )
+        self.say(
+            f"{summary['status'].capitalize()} after {summary['steps']} steps, "
+            f"{1000 * summary['seconds_per_step']:.1f} ms each."
+        )
+        for key, label in SCORES.items():
+            if summary.get(key) is not None:
+                self.say(f"  {label}: {summary[key]:.2%}")
+        if "removals" in summary:
+            caught = f"{summary['attackers_removed']} of {summary['attackers']} attackers"
+            self.say(f"  removed: {caught}, {summary['honest_removed']} honest clients")
+        self.say(f"  folder: {folder}")
+
+
+def describe(ranks: Ranks) -> str:
+    if ranks.backend is None:
+        return f"one process on {ranks.device}"
+    where = (
+        "CPU"
+        if ranks.device.type == "cpu"
+        else "a GPU each"
+        if ranks.backend == "nccl"
+        else "shared GPUs"
+    )
+    return f"{ranks.size} rank{'s' * (ranks.size > 1)} over {ranks.backend} on {where}"

@@ -1,0 +1,162 @@
+"""A run from its config to its summary."""
+
+import dataclasses
+import math
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ddp_byz import cohorts, specs, tasks
+from ddp_byz.distributed.launch import job_name, pick_device
+from ddp_byz.distributed.ranks import Ranks
+from ddp_byz.errors import InputError, Stopped
+from ddp_byz.training.calibration import calibrate
+from ddp_byz.training.config import Config
+from ddp_byz.training.display import Display
+from ddp_byz.training.folder import RunFolder
+from ddp_byz.training.metrics import MetricsLog, plain
+from ddp_byz.training.players import choose_players
+from ddp_byz.training.progress import Progress
+from ddp_byz.training.settings_file import dump_config
+from ddp_byz.training.stopping import stop_requests
+from ddp_byz.training.task import Task
+from ddp_byz.training.trainer import Trainer
+
+
+def check(config: Config) -> None:
+    """Raise InputError for a bad spec, or BoundError for a broken bound, without loading data."""
+    parts = ("dataset", "partition", "model", "optimizer", "schedule")
+    tasks.check_specs(**{part: getattr(config, part) for part in parts})
+    if choose_players(config).defense is not None:
+        name, options = specs.parse(config.detector)
+        options.pop("calibration", None)
+        specs.resolve(str(specs.Spec(name, options)), cohorts.DETECTORS, "detector", ["model"])
+
+
+def run(
+    config: Config,
+    out: Path | None = None,
+    *,
+    resume: bool = False,
+    quiet: bool = False,
+    ranks: Ranks | None = None,
+) -> dict[str, Any]:
+    """Train, in one process unless `ranks` is given, and return the summary."""
+    check(config)
+    ranks = ranks or Ranks(pick_device(config.device))
+    trainer = Trainer(config, ranks, Task(config, ranks.device))
+    with ExitStack() as cleanup:
+        return Run(trainer, Display(ranks.is_root and not quiet), cleanup).complete(out, resume)
+
+
+class Run:
+    """Every rank runs this. Only rank 0 has the folder, and touches files within `on_root`."""
+
+    def __init__(self, trainer: Trainer, display: Display, cleanup: ExitStack) -> None:
+        self.trainer, self.config, self.ranks = trainer, trainer.config, trainer.ranks
+        self.display, self.cleanup = display, cleanup
+        self.progress = Progress()
+
+    def complete(self, out: Path | None, resume: bool) -> dict[str, Any]:
+        self.path, summary, checkpoint = self.ranks.on_root(lambda: self._open(out, resume))
+        if summary is None:
+            self.display.announce(self.config, self.ranks, self.trainer.steps, self.path)
+            if checkpoint is None:
+                calibrate(self.trainer)
+            else:
+                self.trainer.load_state_dict(checkpoint)
+                self.progress = Progress(**checkpoint["progress"])
+                self.display.say(f"Resuming after step {self.progress.step}.")
+            del checkpoint
+            self.ranks.on_root(self._start_log)
+            diverged = self._train()
+            summary = self.ranks.on_root(lambda: self._summarise(diverged))
+        self.display.stop()
+        self.display.conclude(summary, self.path)
+        return summary
+
+    def _train(self) -> bool:
+        """Returns whether the run diverged."""
+        trainer, config, progress = self.trainer, self.config, self.progress
+        eval_every = config.eval_every or math.ceil(trainer.steps / 10)
+        should_stop = self.cleanup.enter_context(stop_requests(self.ranks.group is not None))
+        self.display.start(progress.step, trainer.steps)
+        self.cleanup.callback(self.display.stop)
+        first = progress.step + 1
+        for step in range(first, trainer.steps + 1):
+            began, is_last = time.perf_counter(), step == trainer.steps
+            evaluates = is_last or step % eval_every == 0
+            logged = evaluates or step % config.log_every == 0
+            metrics = {"step": step, **trainer.step(step - 1, logged)}
+            progress.step = step
+            if "byzantine_weight" in metrics:
+                progress.add("byzantine_weight", metrics["byzantine_weight"])
+            stops = self.ranks.sum(np.array([float(should_stop())]))[0] > 0 and not is_last
+            saves = is_last or stops or step % config.checkpoint_every == 0
+            diverged = (logged or saves) and not trainer.is_finite()
+            if logged or diverged:
+                metrics |= {"loss": trainer.loss(), "seconds": trainer.stopwatch.seconds}
+                diverged = diverged or not math.isfinite(metrics["loss"])
+                if evaluates and not diverged:
+                    paused = time.perf_counter()
+                    metrics |= (scores := trainer.evaluate(with_holdout=is_last))
+                    progress.latest = {"loss": metrics["loss"], **scores}
+                    diverged = not math.isfinite(scores["test_loss"])
+                    began += time.perf_counter() - paused
+                self._record(metrics, timed=step > first)
+            progress.add(
+                "seconds" if step > first else "first_seconds", time.perf_counter() - began
+            )
+            self.display.advance(step, metrics)
+            if diverged:
+                return True
+            if saves:
+                self._save()
+            if stops:
+                raise Stopped(f"Saved after step {step}. Go on with --resume --out {self.path}")
+        return False
+
+    def _open(self, out: Path | None, resume: bool) -> tuple[Path, Any, Any]:
+        """The folder's path, and its summary if nothing is left to do, or else its checkpoint."""
+        self.folder = folder = RunFolder.claim(out, self.config, resume, job_name())
+        self.cleanup.callback(folder.release)
+        steps, summary = self.trainer.steps, folder.load_summary()
+        if summary and (summary["status"] == "diverged" or summary["steps"] == steps):
+            return folder.path, summary, None
+        checkpoint = folder.load_checkpoint()
+        done = summary["steps"] if summary else checkpoint["progress"]["step"] if checkpoint else 0
+        if done > steps or (done == steps and checkpoint and checkpoint["steps"] != steps):
+            raise InputError(f"{folder.path} is at step {done}: ask for more than {done} --steps.")
+        if summary and checkpoint is None:
+            raise InputError(f"{folder.path} has no checkpoint to go on from. Change --out.")
+        return folder.path, None, checkpoint
+
+    def _start_log(self) -> None:
+        self.folder.start(self.config)
+        self.log = MetricsLog(self.path, dump_config(self.config), self.progress.metrics_bytes)
+        self.cleanup.callback(self.log.close)
+
+    def _record(self, metrics: dict[str, Any], timed: bool) -> None:
+        for phase, seconds in metrics["seconds"].items() if timed else ():
+            self.progress.add(f"phase/{phase}", seconds)
+        self.ranks.on_root(lambda: self.log.write(metrics))
+
+    def _save(self) -> None:
+        state = self.trainer.state_dict() | {"steps": self.trainer.steps}
+
+        def write() -> None:
+            self.progress.metrics_bytes = self.log.secure()
+            self.folder.save_checkpoint(state | {"progress": dataclasses.asdict(self.progress)})
+
+        self.ranks.on_root(write)
+
+    def _summarise(self, diverged: bool) -> dict[str, Any]:
+        summary = self.progress.summary(diverged, self.ranks)
+        summary = plain(
+            summary | {"attackers": self.config.attackers} | self.trainer.mode.summary()
+        )
+        self.folder.save_summary(summary)
+        return summary

@@ -1,0 +1,125 @@
+"""A rank's workers, who compute their updates into the rows of one matrix."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+
+from ddp_byz import seeds, specs, tasks
+from ddp_byz.attacks import Corruption
+from ddp_byz.distributed.placement import as_slice
+from ddp_byz.training.config import Config
+from ddp_byz.training.gradients import Gradients, Tensors, captured, is_capturable
+from ddp_byz.training.shares import Shares
+from ddp_byz.training.task import Task
+
+
+class Workers:
+    """An update is a gradient or, with local steps, the global weights less the worker's own."""
+
+    def __init__(
+        self, config: Config, task: Task, shares: Shares, own: np.ndarray, rows: torch.Tensor
+    ) -> None:
+        self.config, self.task, self.shares, self.own, self.rows = config, task, shares, own, rows
+        # A user's optimiser may not treat each weight on its own, and would then mix workers.
+        elementwise = (
+            not config.local_steps or specs.parse(config.optimizer).name in tasks.OPTIMIZERS
+        )
+        self.gradients = Gradients(task, may_batch=elementwise)
+        self.losses = rows.new_zeros(len(own))
+        self.momenta = torch.zeros_like(rows) if config.momentum else None
+        self.buffers = {name: b.new_empty(len(own), *b.shape) for name, b in task.buffers.items()}
+        self._weights, self._row_views = task.views(task.weights), task.views(rows)
+        shape = len(own), config.local_steps or 1, config.batch_size
+        self._inputs, self._labels = (x.new_zeros(*shape, *x.shape[1:]) for x in task.train)
+        on_gpu = task.device.type == "cuda"
+        self._random = (
+            torch.cuda.default_generators[task.device.index] if on_gpu else torch.default_generator
+        )
+        # A graph fixes the learning rate of local steps, and which workers compute.
+        is_fixed = config.cohort_fraction == 1 and not config.local_steps
+        self._captures = on_gpu and is_fixed and is_capturable(task.model)
+        self._replay: Callable[[], None] | None = None
+
+    def compute(
+        self,
+        step: int,
+        lr: float,
+        active: np.ndarray,
+        poison: Corruption | None = None,
+        poisoned: np.ndarray | None = None,
+    ) -> None:
+        """Fill the rows of the `active` workers, of whom the `poisoned` spoil their batches."""
+        places = active - self.own[0]
+        if not len(places):
+            return self._reset_buffers()
+        self._load_batches(step, active)
+        if poison is not None and poisoned is not None:
+            for place in np.flatnonzero(np.isin(active, poisoned)):
+                for inputs, labels in zip(self._inputs[place], self._labels[place], strict=True):
+                    inputs[:], labels[:] = poison.poison(inputs, labels, self.task.facts)
+        if self._captures:
+            self._replay = self._replay or captured(partial(self._update_all, places, lr, None))
+            self._seed(step, places[0])
+            self._replay()
+        else:
+            self._update_all(places, lr, step)
+        if self.momenta is not None:
+            index = as_slice(places)
+            self.momenta[index] = self.momenta[index].lerp_(
+                self.rows[index], 1 - self.config.momentum
+            )
+            self.rows[index] = self.momenta[index]
+
+    def _load_batches(self, step: int, active: np.ndarray) -> None:
+        count = self._labels.shape[1]
+        drawn = np.stack([self.shares.batches(w, step * count, count) for w in active.tolist()])
+        index = torch.from_numpy(drawn.ravel()).to(self.task.device, non_blocking=True)
+        for source, out in zip(self.task.train, (self._inputs, self._labels), strict=True):
+            torch.index_select(source, 0, index, out=out[: len(active)].flatten(0, 2))
+
+    def _seed(self, step: int, place: int) -> None:
+        self._random.manual_seed(seeds.derive(self.config.seed, "dropout", self.own[place], step))
+
+    def _reset_buffers(self) -> None:
+        for name, buffer in self.buffers.items():
+            buffer[:] = self.task.buffers[name]
+
+    def _update_all(self, places: np.ndarray, lr: float, step: int | None) -> None:
+        self._reset_buffers()
+        groups = -(-len(places) // self.gradients.group_size)
+        for group in np.array_split(np.arange(len(places)), groups):
+            if step is not None:
+                self._seed(step, places[group[0]])
+            index, batch = as_slice(places[group]), as_slice(group)
+            buffers = {name: buffer[index] for name, buffer in self.buffers.items()}
+            update = self._train_locally if self.config.local_steps else self._gradient
+            updates, self.losses[index] = update(
+                buffers, self._inputs[batch], self._labels[batch], lr
+            )
+            for name, view in self._row_views.items():
+                view[index] = updates[name]
+            for name, buffer in self.buffers.items():
+                buffer[index] = buffers[name]
+
+    def _gradient(
+        self, buffers: Tensors, inputs: torch.Tensor, labels: torch.Tensor, lr: float
+    ) -> tuple[Tensors, torch.Tensor]:
+        return self.gradients(self._weights, buffers, inputs[:, 0], labels[:, 0], own_weights=False)
+
+    def _train_locally(
+        self, buffers: Tensors, inputs: torch.Tensor, labels: torch.Tensor, lr: float
+    ) -> tuple[Tensors, torch.Tensor]:
+        local = {name: w.expand(len(inputs), *w.shape).clone() for name, w in self._weights.items()}
+        trained = [w if self.gradients.is_batched else w[0] for w in local.values()]
+        optimizer = tasks.make_optimizer(self.config.optimizer, trained, lr)
+        losses = []
+        for batch in zip(inputs.unbind(1), labels.unbind(1), strict=True):
+            gradients, loss = self.gradients(local, buffers, *batch, own_weights=True)
+            for weight, gradient in zip(trained, gradients.values(), strict=True):
+                weight.grad = gradient.contiguous().view_as(weight)
+            optimizer.step()
+            losses.append(loss)
+        changes = {name: torch.sub(self._weights[name], w, out=w) for name, w in local.items()}
+        return changes, torch.stack(losses).mean(dim=0)
