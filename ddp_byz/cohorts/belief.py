@@ -17,7 +17,7 @@ class Belief(Defense):
     `memory` is how many of a client's cohorts are remembered, on average.
     """
 
-    def __init__(self, population: Population, *, odds: float = 1e4, memory: int = 30) -> None:
+    def __init__(self, population: Population, *, odds: float = 5e4, memory: int = 30) -> None:
         super().__init__(population)
         check_range("belief:odds", odds, above=1)
         check_range("belief:memory", memory, at_least=2)

@@ -3,7 +3,7 @@
 Each client attacks in a round with a hidden rate, 0 if it is honest. A cohort with no active
 attacker stays under the ceiling. One with c of them among its s members has
 
-    log(excess) = offset of the round + slope * log(c) + shift * log(s) + Student-t noise,
+    sqrt(loss) = offset of the round + slope * log(c) + shift * log(s) + Student-t noise,
 
 whose parameters, and the share of clients at each rate, are fitted by EM along the way. So one
 known attacker explains a flag away, and a loss too high for one attacker does not.
@@ -13,13 +13,13 @@ import numpy as np
 
 RATES = np.array([0.0, 0.25, 0.5, 1.0])
 PSEUDO_CLIENTS = np.array([9.0, 0.2, 0.3, 0.5])  # the prior on the share at each rate
-MISREAD = 0.003  # no count is less likely than this, against the one that fits a loss best
+FALSE_FLAG = (1e-2, 1e-4)  # the likelihood of no attacker: just above the ceiling, and far above
 MISSED = 0.02  # the chance that an attacked cohort stays under the ceiling
-DAMPING = 0.5
-ITERATIONS = 40
-FLAGS_ONLY = 4  # iterations before the size of a loss is read
+MISREAD = 0.003  # no count is less likely than this, against the one that fits a loss best
 TAILS = 4  # the noise's degrees of freedom
-LEAST_NOISE = 0.02
+PRIOR_COHORTS, PRIOR_NOISE = 3, 0.06  # keep a lucky fit to a few cohorts from being trusted
+ITERATIONS, FLAGS_ONLY = 40, 4  # in all, and before the size of a loss is read
+DAMPING = 0.5
 
 
 def log_odds(members: np.ndarray, rounds: np.ndarray, excess: np.ndarray) -> np.ndarray:
@@ -28,21 +28,20 @@ def log_odds(members: np.ndarray, rounds: np.ndarray, excess: np.ndarray) -> np.
     `members` is (cohorts, width): clients numbered from 0, padded with -1.
     """
     present = members >= 0
-    client = members[present]
+    client, width = members[present], members.shape[1]
     above = excess > 1
-    likelihood = np.ones((members.shape[1] + 1, len(members)))  # of each count, for each cohort
-    likelihood[0, above] = MISREAD
+    likelihood = np.ones((width + 1, len(members)))  # of each count, for each cohort
+    likelihood[0, above] = np.maximum(FALSE_FLAG[0] * excess[above] ** -2, FALSE_FLAG[1])
     likelihood[1:, ~above] = MISSED
     read = above & np.isfinite(excess)
+    model = read.any() and _LossModel(excess[read], present[read].sum(1), rounds[read], width)
 
-    shares = PSEUDO_CLIENTS / PSEUDO_CLIENTS.sum()
+    shares = _normalised(PSEUDO_CLIENTS)
     active = present * (shares @ RATES)  # the chance of an attack there, from all other evidence
     for iteration in range(ITERATIONS):
         ratio, counts = _cohort_messages(active.T, likelihood)
-        if iteration >= FLAGS_ONLY and read.any():
-            likelihood[1:, read] = MISREAD + _count_likelihood(
-                counts[1:, read], np.log(excess[read]), present[read].sum(1), rounds[read]
-            )
+        if model and iteration >= FLAGS_ONLY:
+            likelihood[1:, read] = MISREAD + model.refit(counts[1:, read])
         evidence = 1 + RATES[:, None] * (ratio.T[present] - 1)  # (rates, memberships)
         totals = np.stack([np.bincount(client, row) for row in np.log(evidence)])
         totals += np.log(shares)[:, None]
@@ -50,7 +49,9 @@ def log_odds(members: np.ndarray, rounds: np.ndarray, excess: np.ndarray) -> np.
         shares = _normalised(beliefs.sum(1) + PSEUDO_CLIENTS)
         change = RATES @ _normalised(beliefs[:, client] / evidence) - active[present]
         active[present] += (1 - DAMPING) * change
-    return np.logaddexp.reduce(totals[1:]) - totals[0]
+    # Among few clients the same pairs meet again and again, and their evidence is counted twice.
+    fresh = (len(totals[0]) - present.sum(1).mean()) / max(1, len(totals[0]) - 1)
+    return fresh * (np.logaddexp.reduce(totals[1:]) - totals[0])
 
 
 def _cohort_messages(active: np.ndarray, likelihood: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -70,29 +71,33 @@ def _cohort_messages(active: np.ndarray, likelihood: np.ndarray) -> tuple[np.nda
     return ratio, _normalised(before[-1] * likelihood)
 
 
-def _count_likelihood(
-    counts: np.ndarray, score: np.ndarray, sizes: np.ndarray, rounds: np.ndarray
-) -> np.ndarray:
-    """Refit the model of a loss, and give each count from 1 its likelihood against the best."""
-    counts = _normalised(counts + 1e-12)
-    logs = np.log(np.arange(1, len(counts) + 1))[:, None]
-    expected = (logs * counts).sum(0)
-    doubt = ((logs - expected) ** 2 * counts).sum(0)
+class _LossModel:
+    """The law of a flagged cohort's loss, given its count of attackers from 1 to `most`."""
 
-    design = np.stack([expected, np.log(sizes)], 1)
-    design, score = design - design.mean(0), score - score.mean()
-    gram = design.T @ design + np.diag([doubt.sum() + 1e-3, 1e-3])
-    slope, shift = np.linalg.solve(gram, design.T @ score)
-    slope = max(slope, 0.0)
-    residual = score - design @ [slope, shift]
-    # A round's offset comes from its other cohorts, so that it cannot fit this one's noise.
-    index = rounds - rounds.min()
-    residual -= (np.bincount(index, residual)[index] - residual) / np.bincount(index)[index]
+    def __init__(self, excess: np.ndarray, sizes: np.ndarray, rounds: np.ndarray, most: int):
+        # Relative to the median, and capped, so that one huge loss cannot steer the fit.
+        self.score = np.sqrt(excess / np.median(excess)).clip(max=10)
+        self.rounds = rounds - rounds.min()
+        terms = np.broadcast_arrays(1, np.log(np.arange(1, most + 1))[:, None], np.log(sizes))
+        self.design = np.stack(terms, 2)  # (counts, cohorts, 3)
+        self.trust = np.ones(self.design.shape[:2])  # Student's t, as weights on squared errors
 
-    errors = residual + slope * (expected - logs)
-    variance = (errors**2 * counts).sum() / max(1, len(score) - 3) + LEAST_NOISE**2
-    density = (1 + errors**2 / (TAILS * variance)) ** (-(TAILS + 1) / 2)
-    return density / density.max(0)
+    def refit(self, posterior: np.ndarray) -> np.ndarray:
+        """One EM step. Returns each count's likelihood, against that of the best."""
+        weights = _normalised(posterior + 1e-12) * self.trust
+        weighted = self.design * weights[..., None]
+        gram = weighted.reshape(-1, 3).T @ self.design.reshape(-1, 3)
+        fit = np.linalg.solve(gram + 1e-6 * np.eye(3), self.score @ weighted.sum(0))
+        errors = self.score - self.design @ fit
+        # A round's offset comes from its other cohorts, so that it cannot fit this one's noise.
+        others = self._others(weights.sum(0)) + PRIOR_COHORTS
+        errors -= self._others((weights * errors).sum(0)) / others
+        squares = (weights * errors**2).sum() + PRIOR_COHORTS * PRIOR_NOISE**2
+        self.trust = (TAILS + 1) / (TAILS + errors**2 * len(self.score) / squares)
+        return (self.trust / self.trust.max(0)) ** ((TAILS + 1) / 2)
+
+    def _others(self, values: np.ndarray) -> np.ndarray:
+        return np.bincount(self.rounds, values)[self.rounds] - values
 
 
 def _normalised(weights: np.ndarray) -> np.ndarray:

@@ -30,15 +30,12 @@ def make_defense(spec: str, clients: int, expected_attackers: int, sizes: Cohort
 
 
 class Verdict(NamedTuple):
+    keep: np.ndarray  # for each cohort: neither flagged nor above the ceiling
     flagged: np.ndarray  # for each cohort
     losses: np.ndarray  # for each cohort: infinite if it is not finite, 0 without a detector
     gate: dict[str, float]  # empty without a detector
     suspicion: np.ndarray  # for each client, from 0 to 1, before this round's removals
     removed: list[tuple[int, str]]  # clients, each with the evidence against it
-
-    @property
-    def keep(self) -> np.ndarray:
-        return ~self.flagged
 
 
 class Server:
@@ -49,13 +46,15 @@ class Server:
 
     def judge(self, round: Round) -> Verdict:
         if self.detector is None:
-            nothing = np.zeros(len(round.cohorts))
-            return Verdict(nothing.astype(bool), nothing, {}, self.defense.suspicion.copy(), [])
+            keep = np.ones(len(round.cohorts), dtype=bool)
+            return Verdict(keep, ~keep, np.zeros(len(keep)), {}, self.defense.suspicion.copy(), [])
         findings = self.detector.examine(round)
         flagged = self.defense.flag(findings) | np.isinf(findings.losses)
+        # Where most cohorts are attacked, many of them lie below the mean that Algorithm 2 uses.
+        keep = ~flagged & (findings.excess <= 1)
         removed = self.defense.update(round.cohorts, findings)
         suspicion = self.defense.suspicion.copy()
-        return Verdict(flagged, findings.losses, findings.gate, suspicion, removed)
+        return Verdict(keep, flagged, findings.losses, findings.gate, suspicion, removed)
 
     def state_dict(self) -> dict[str, Any]:
         detector = self.detector.state_dict() if self.detector else None

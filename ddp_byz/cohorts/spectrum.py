@@ -47,7 +47,7 @@ class Spectrum:
             for index, matrices in enumerate(self._split(means)):
                 rows = _crop(matrices, self.layers[index]).flatten(0, 1)
                 sums[index] += rows.T @ rows
-        floors = []
+        floors: list[Tensor] = []
         for layer, total in zip(self.layers, sums, strict=True):
             covariance = total.cpu().double() / (seen * len(layer["rows"]))
             level = covariance.diag().mean().clamp(min=1e-20)

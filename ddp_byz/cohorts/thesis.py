@@ -24,6 +24,8 @@ class Scoring(Defense):
         self.scores = np.zeros(population.clients, dtype=int)
 
     def update(self, cohorts: list[np.ndarray], findings: Findings) -> list[tuple[int, str]]:
+        if not findings.flagged.any():  # a closed gate skips detection
+            return []
         for cohort, flagged in zip(cohorts, findings.flagged, strict=True):
             self.scores[cohort] += 1 if flagged else -1
         self.suspicion = self.scores.clip(0) / self.threshold
@@ -67,7 +69,7 @@ class Bayesian(Defense):
 
     def update(self, cohorts: list[np.ndarray], findings: Findings) -> list[tuple[int, str]]:
         self.rounds += 1
-        if self.rounds <= self.warmup:
+        if self.rounds <= self.warmup or not findings.flagged.any():
             return []
         for cohort, flagged in zip(cohorts, findings.flagged, strict=True):
             self.log_odds[cohort] += self.if_flagged if flagged else self.if_passed
