@@ -23,13 +23,6 @@ A SPEC is name or name:key=value,key=value. The name is one of those listed at
 the end, or the dotted path of your own class or function."""
 
 
-# What the trainer hands to the parts, and a spec therefore cannot set.
-SUPPLIED = (
-    *("f", "data_dir", "labels", "workers", "rng", "shape", "classes"),
-    *("params", "lr", "step", "steps"),
-)
-
-
 class Arguments(NamedTuple):
     config: Config
     out: Path | None
@@ -131,21 +124,22 @@ def _catalogue() -> str:
     """Every built-in name with its parameters. The tables are imported for --help alone."""
     from ddp_byz import attacks, cohorts, rules, tasks
 
-    tables: dict[str, specs.Table] = {
-        "rules (--gar)": rules.RULES,
-        "pre-aggregators (--gar first+second+rule)": rules.PRE_AGGREGATORS,
-        "attacks (--attack)": attacks.ATTACKS,
-        "datasets (--dataset)": tasks.DATASETS,
-        "partitions (--partition)": tasks.PARTITIONS,
-        "models (--model)": tasks.MODELS,
-        "optimisers (--optimizer)": tasks.OPTIMIZERS,
-        "schedules (--schedule)": tasks.SCHEDULES,
-        "detectors (--detector)": cohorts.DETECTORS,
-        "defences (--defense)": cohorts.DEFENSES,
+    # Beside each table, the arguments that the trainer supplies and a spec cannot set.
+    tables: dict[str, tuple[specs.Table, list[str]]] = {
+        "rules (--gar)": (rules.RULES, ["f"]),
+        "pre-aggregators (--gar first+second+rule)": (rules.PRE_AGGREGATORS, ["f"]),
+        "attacks (--attack)": (attacks.ATTACKS, ["f"]),
+        "datasets (--dataset)": (tasks.DATASETS, ["data_dir"]),
+        "partitions (--partition)": (tasks.PARTITIONS, ["labels", "workers", "rng"]),
+        "models (--model)": (tasks.MODELS, ["shape", "classes"]),
+        "optimisers (--optimizer)": (tasks.OPTIMIZERS, ["params", "lr"]),
+        "schedules (--schedule)": (tasks.SCHEDULES, ["step", "steps"]),
+        "detectors (--detector)": (cohorts.DETECTORS, ["model"]),
+        "defences (--defense)": (cohorts.DEFENSES, ["population"]),
     }
     lines = []
-    for title, table in tables.items():
+    for title, (table, supplied) in tables.items():
         lines += ["", f"{title}:"]
-        for spec, summary in specs.describe(table, given=SUPPLIED).items():
+        for spec, summary in specs.describe(table, supplied).items():
             lines += [f"  {spec}", textwrap.indent(textwrap.fill(summary, 72), " " * 6)]
     return "\n".join(lines) + "\n"
