@@ -12,7 +12,7 @@ from ddp_byz.errors import check_range
 
 
 class Belief(Defense):
-    """Drop cohorts above the ceiling, and remove the clients who best explain the evidence.
+    """Drop the cohorts that no clean run would give, and remove the clients who explain them.
 
     `memory` is how many of a client's cohorts are remembered, on average.
     """
@@ -30,7 +30,7 @@ class Belief(Defense):
         self.excess = self.alignment = np.zeros(0)
 
     def flag(self, findings: Findings) -> np.ndarray:
-        return findings.excess > 1
+        return (findings.excess > 1) | findings.misaligned
 
     def update(self, cohorts: list[np.ndarray], findings: Findings) -> list[tuple[int, str]]:
         self._remember(cohorts, findings)

@@ -16,7 +16,7 @@ from ddp_byz.cohorts.vae import VAE
 from ddp_byz.errors import InputError
 
 DETECTORS: specs.Table = {"vae": VAE}
-FORMAT_VERSION = 1  # of a calibration: raise it with any change to what one holds or means
+FORMAT_VERSION = 2  # of a calibration: raise it with any change to what one holds or means
 
 
 class Scorer(Protocol):
@@ -50,21 +50,21 @@ class Detector:
         if not self.alignment.direction.ndim:  # the scorer asked for no rounds
             for _ in lessons(0):
                 pass
-        losses, measured = [], []
+        losses, readings = [], []
         for round in _finite(clean_run(0)):
             losses.append(self._losses(round))
-            sizes = np.array([len(cohort) for cohort in round.cohorts])
-            measured.append((*self.alignment.measure(round), sizes))
+            readings.append(self.alignment.read(round))
         if not np.isfinite(np.concatenate(losses)).all():
             raise InputError(f"--detector {self.spec} gave a clean cohort a non-finite loss.")
         self.gate = Gate.fit(losses)
-        self.alignment.set_levels(measured)
+        self.alignment.tabulate(readings)
 
     def examine(self, round: Round) -> Findings:
         losses = self._losses(round)
-        flagged, excess, readings = self._calibrated_gate().judge(losses)
-        alignment = np.where(excess > 1, np.nan, self.alignment.score(round))
-        return Findings(losses, flagged, excess, alignment, readings)
+        flagged, excess, gate = self._calibrated_gate().judge(losses)
+        alignment, misaligned = self.alignment.score(round)
+        alignment[excess > 1] = np.nan
+        return Findings(losses, flagged, excess, alignment, misaligned, gate)
 
     @torch.no_grad()
     def _losses(self, round: Round) -> np.ndarray:

@@ -28,4 +28,5 @@ class Findings(NamedTuple):
     flagged: np.ndarray  # Algorithm 2: the gate is open and the loss is above the round's mean
     excess: np.ndarray  # the loss over the ceiling that clean cohorts stay under
     alignment: np.ndarray  # near 1 if honest, -1 if reversed, NaN where it cannot be trusted
+    misaligned: np.ndarray  # whether it is far lower than a clean cohort's
     gate: dict[str, float]
