@@ -23,7 +23,7 @@ import torch
 from cases import Case
 from harness import Row, milliseconds, times
 from peers import peers_of
-from race import Budget, race
+from race import Budget, disagreements, race
 
 from ddp_byz import kernels
 
@@ -99,12 +99,7 @@ def compare(case: Case, x: torch.Tensor, shape: Input, budget: Budget) -> Row:
     row |= {"seconds": seconds, "mean_seconds": floor, "times_mean": seconds / floor}
     row |= {"passes": passes, "speedup": best and best["seconds"] / seconds}
     row |= {"targets": cases.targets(case, row, device == "cuda"), "best": best, "peers": peers}
-    row["disagreements"] = [
-        f"{case.name} at {shape}: {peer['peer']} ({peer['kind']}) is off by {peer['error']:.2g}"
-        for peer in peers
-        if peer.get("agrees") is False
-    ]
-    return row
+    return row | {"disagreements": disagreements(case, peers)}
 
 
 def values_moved(call: Callable, given: Any, device: str) -> int:
@@ -135,7 +130,7 @@ def values_moved(call: Callable, given: Any, device: str) -> int:
 def compile_side_by_side(plan: dict[Input, list[str]], device: str) -> None:
     """Fill Triton's cache from several processes: in turn, compiling outlasts the measuring."""
     jobs = {(name, s.n, s.dtype): s.d for s, names in plan.items() for name in names}
-    workers = min(len(jobs) // 4, (os.cpu_count() or 1) // 2, 8)
+    workers = min(len(jobs) // 4, (os.cpu_count() or 1) * 3 // 4, 12)
     if workers > 1:
         with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
             for (name, n, dtype), d in sorted(jobs.items(), key=lambda job: -job[0][1]):

@@ -6,6 +6,7 @@ import json
 import os
 import platform
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -150,3 +151,20 @@ def release(device: str) -> None:
 def failure(error: Exception) -> str:
     first_line = str(error).partition("\n")[0]
     return f"{type(error).__name__}: {first_line[:100]}"
+
+
+def python(ranks: int = 1) -> list[str]:
+    """The start of a command that runs in one process, or under torchrun."""
+    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"]
+    return [sys.executable, *(torchrun if ranks > 1 else [])]
+
+
+def train_command(settings: Row, out: Path, ranks: int) -> list[str]:
+    options = [f"--{key.replace('_', '-')}={value}" for key, value in settings.items()]
+    return [*python(ranks), "-m", "ddp_byz.train", *options, f"--out={out}"]
+
+
+def run_quietly(command: list[str]) -> None:
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{' '.join(command)} failed:\n{done.stdout}{done.stderr}")

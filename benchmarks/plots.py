@@ -27,7 +27,6 @@ def throughput(rows: list[Row]) -> Figure:
     }
     groups = {title: group for title, group in groups.items() if group}
     figure, axes = _figure(12, 1.8 + 0.24 * max(map(len, groups.values())), len(groups))
-    figure.suptitle(f"{widest['n']} updates of {widest['d']:,} numbers, {widest['dtype']}")
     for panel, (title, group) in zip(axes, groups.items(), strict=True):
         group.sort(key=lambda row: row["speedup"] or 0)
         names, ours = [row["name"] for row in group], [1000 * row["seconds"] for row in group]
@@ -36,14 +35,25 @@ def throughput(rows: list[Row]) -> Figure:
         panel.scatter(ours, names, color=OURS, label="ddp_byz", zorder=3)
         panel.scatter(peers, names, color="gray", label="fastest of ByzFL, ByzPy and krum")
         for row, end in zip(group, map(max, ours, peers), strict=True):
-            panel.text(1.2 * end, row["name"], times(row["speedup"]), va="center", fontsize=9)
+            panel.text(1.2 * end, row["name"], _speedup(row), va="center", fontsize=9)
         floor = 1000 * widest["mean_seconds"]
         panel.axvline(floor, color="black", linestyle=":", linewidth=1, label="x.mean(0)")
         panel.set(title=title, xscale="log", xlabel="milliseconds a call")
-        panel.set_xlim(right=3 * max(*ours, *peers))
+        panel.set_xlim(right=5 * max(*ours, *peers))
         panel.tick_params(labelsize=9)
-    axes[0].legend(loc="lower right", frameon=False, fontsize=9)
+    title = (
+        f"{widest['n']} updates of {widest['d']:,} numbers, {widest['dtype']}. "
+        "*: the peer's definition differs. ~: the peer's time is scaled from fewer columns."
+    )
+    entries = axes[0].get_legend_handles_labels()
+    figure.legend(*entries, title=title, loc="outside upper center", ncols=3, frameon=False)
     return figure
+
+
+def _speedup(row: Row) -> str:
+    if not (best := row["best"]):
+        return ""
+    return "~" * (best["columns"] < row["d"]) + times(row["speedup"]) + "*" * (not best["agrees"])
 
 
 def scaling(rows: list[Row]) -> Figure:
@@ -65,4 +75,61 @@ def scaling(rows: list[Row]) -> Figure:
         panel.set(xscale="log", yscale="log", xlabel=moving, ylabel="milliseconds a call")
         panel.set_title(f"{fixed} = {common:,}; dashed: the fastest peer")
     axes[0].legend(frameon=False, fontsize=9)
+    return figure
+
+
+def memory(rows: list[Row]) -> Figure:
+    figure, (panel,) = _figure(8, 1.5 + 0.2 * len(rows))
+    names = [row["name"] for row in rows]
+    peers = [row["best"]["rows"] if row["best"] else 0 for row in rows]
+    panel.barh(names, peers, color=PEER, label="the leanest peer")
+    panel.barh(names, [row["rows"] for row in rows], height=0.4, color=OURS, label="ddp_byz")
+    panel.axvline(rows[0]["n"], color="black", linestyle=":", linewidth=1, label="the input")
+    panel.set(xlabel="peak memory beyond the input, in rows of d", ylim=(len(rows), -1))
+    panel.tick_params(labelsize=9)
+    panel.legend(frameon=False)
+    return figure
+
+
+def phases(rows: list[Row]) -> Figure:
+    set_ups = list(dict.fromkeys(row["set_up"] for row in rows))
+    names = list(dict.fromkeys(phase for row in rows for phase in row["phases"]))
+    figure, axes = _figure(12, 4, len(set_ups))
+    bars = {}
+    for panel, set_up in zip(axes, set_ups, strict=True):
+        for row in (row for row in rows if row["set_up"] == set_up):
+            left = 0.0
+            for phase, seconds in row["phases"].items():
+                colour = f"C{names.index(phase)}"
+                bars[phase] = panel.barh(row["name"], 1000 * seconds, left=left, color=colour)
+                left += 1000 * seconds
+            (bars["the whole"],) = panel.plot(1000 * row["seconds"], row["name"], "k|", ms=18)
+        panel.set(title=f"One {set_up}", xlabel="milliseconds")
+        panel.invert_yaxis()
+    figure.legend(bars.values(), bars, loc="outside right upper", frameon=False)
+    return figure
+
+
+def exchanges(rows: list[Row]) -> Figure:
+    figure, (measured, model) = _figure(10, 4, 2)
+    timed = [row for row in rows if "seconds" in row]
+    for row, style in zip(timed, ["s-", "o-", ".--"], strict=True):
+        name = row["exchange"]
+        measured.bar_label(measured.bar(name, 1000 * row["seconds"]), [times(row["times_plain"])])
+        wire = {r["ranks"]: 1000 * r["wire_seconds"] for r in rows if r["exchange"] == name}
+        model.plot(*zip(*sorted(wire.items()), strict=True), style, label=name)
+    measured.set_title("Measured: {ranks} ranks over {backend}".format(**rows[0]))
+    measured.set_ylabel("milliseconds a step")
+    model.set(title=f"Modelled: links of {rows[0]['gbits']:g} Gbit/s", xscale="log", yscale="log")
+    model.set(xlabel="ranks", ylabel="milliseconds on the busiest link")
+    model.legend(frameon=False)
+    return figure
+
+
+def startup(rows: list[Row]) -> Figure:
+    figure, (panel,) = _figure(8, 1.2 + 0.4 * len(rows))
+    bars = panel.barh([row["name"] for row in rows], [row["seconds"] for row in rows], color=OURS)
+    panel.bar_label(bars, fmt="%.1f", padding=3)
+    panel.set_xlabel("seconds to the first step")
+    panel.invert_yaxis()
     return figure

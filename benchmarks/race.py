@@ -44,14 +44,22 @@ def race(case: Case, x: torch.Tensor, budget: Budget) -> list[Row]:
     return [record for record, _ in screened]
 
 
+def disagreements(case: Case, records: list[Row]) -> list[str]:
+    return [
+        f"{case.name} at n = {case.n}: {r['peer']} ({r['kind']}) is off by {r['error']:.2g}"
+        for r in records
+        if r.get("agrees") is False
+    ]
+
+
 def _screen(case: Case, peer: Peer, kind: str, x: torch.Tensor) -> Row:
     record, device = {"peer": peer.library, "kind": kind, "differs": peer.differs}, x.device.type
-    few, narrow = _columns(x, FEW_COLUMNS), _columns(x, SCREENED_VALUES[device] // case.n)
+    few, narrow = first_columns(x, FEW_COLUMNS), first_columns(x, SCREENED_VALUES[device] // case.n)
     try:
         # A GPU's allocator and libraries warm up for each size anew.
         peer.make()(peer.giver(narrow if device == "cuda" else few, kind)())
         seconds, result = harness.timed(peer.make(), peer.giver(narrow, kind)(), device)
-        record |= _check(case, peer, narrow, result)
+        record |= check(case, peer, narrow, result)
         fixed = (
             0.0 if narrow is x else harness.timed(peer.make(), peer.giver(few, kind)(), device)[0]
         )
@@ -62,10 +70,10 @@ def _screen(case: Case, peer: Peer, kind: str, x: torch.Tensor) -> Row:
 
 def _time(case: Case, peer: Peer, record: Row, x: torch.Tensor, budget: Budget) -> Row:
     device, share = x.device.type, budget.limit / record["predicted"]
-    part = _columns(x, max(SCREENED_VALUES[device] // case.n, int(share * x.shape[1])))
+    part = first_columns(x, max(SCREENED_VALUES[device] // case.n, int(share * x.shape[1])))
     call, give = peer.make(), peer.giver(part, record["kind"])
     seconds, result = harness.timed(call, give(), device)
-    checked = _check(case, peer, part, result)
+    checked = check(case, peer, part, result)
     del result
     if seconds < 2 * budget.repeat or device == "cuda":
         seconds = min(seconds, harness.median_seconds(call, give, device, budget.repeat))
@@ -80,7 +88,7 @@ def _scaled(seconds: float, fixed: float, part: torch.Tensor, x: torch.Tensor) -
     return seconds + max(0, seconds - fixed) * (x.shape[1] / part.shape[1] - 1)
 
 
-def _check(case: Case, peer: Peer, x: torch.Tensor, result: object) -> Row:
+def check(case: Case, peer: Peer, x: torch.Tensor, result: object) -> Row:
     """`agrees` is None where the peer computes something else on purpose."""
     if peer.differs and not peer.equals:
         return {"agrees": None}
@@ -89,6 +97,6 @@ def _check(case: Case, peer: Peer, x: torch.Tensor, result: object) -> Row:
     return {"agrees": error <= tolerance, "error": error}
 
 
-def _columns(x: torch.Tensor, width: int) -> torch.Tensor:
+def first_columns(x: torch.Tensor, width: int) -> torch.Tensor:
     """The first columns, scaled so that distances, and so the peers' iterations, stay the same."""
     return x if width >= x.shape[1] else x[:, :width] * (x.shape[1] / width) ** 0.5
