@@ -1,6 +1,7 @@
 """The trainer's command line: defaults, then files, then flags, whatever their order."""
 
 import dataclasses
+import os
 import sys
 import textwrap
 import typing
@@ -80,6 +81,8 @@ class _Parser(ArgumentParser):
         raise InputError(f"{message[:1].upper()}{message[1:]}. See --help.")
 
     def format_help(self, *args: Any, **kwargs: Any) -> str:
+        if os.environ.get("LOCAL_RANK", "0") != "0":  # under torchrun, once is enough
+            return ""
         return super().format_help(*args, **kwargs) + _catalogue()
 
 

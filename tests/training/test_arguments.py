@@ -110,6 +110,13 @@ def test_help_lists_every_flag_and_every_built_in_name(capsys):
     assert "=..." not in text  # nothing that the trainer supplies is shown as an option
 
 
+def test_other_ranks_print_no_help(capsys, monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    with pytest.raises(SystemExit):
+        parse_arguments(["--help"])
+    assert capsys.readouterr().out == ""
+
+
 def test_the_manual_lists_every_flag():
     page = (Path(__file__).parents[2] / "docs" / "command-line.md").read_text(encoding="utf-8")
     assert [name for name in FLAGS if f"`{name}`" not in page] == []
