@@ -2,6 +2,9 @@ import pytest
 import torch
 
 from ddp_byz import kernels
+from tests.rank_pool import RankPool
+
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.fixture(params=["cpu", "reference", "cuda"])
@@ -13,6 +16,18 @@ def device(request, monkeypatch):
         reference = kernels.backend("reference")
         monkeypatch.setattr(kernels, "backend", lambda device_type: reference)
     return torch.device("cuda" if request.param == "cuda" else "cpu")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+def device_name(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def four_ranks(tmp_path_factory, private_cache):
+    pool = RankPool(4, lambda: tmp_path_factory.mktemp("ranks"))
+    yield pool
+    pool.close()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -55,9 +55,7 @@ class Display:
     def conclude(self, summary: dict[str, Any], folder: Path) -> None:
         for removal in summary.get("removals", []):
             who = "attacker" if removal["attacker"] else "HONEST client"
-            self.say(
-                f"round {removal['round']}: removed {who} {removal['client']}: {removal['evidence']}"
-            )
+            self.say("round {round}: removed {0} {client}: {evidence}".format(who, **removal))
         self.say(
             f"{summary['status'].capitalize()} after {summary['steps']} steps, "
             f"{1000 * summary['seconds_per_step']:.1f} ms each."

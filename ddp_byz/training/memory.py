@@ -22,7 +22,7 @@ def check_memory(config: Config, ranks: Ranks, placement: Placement, row: torch.
             others = 0
         return own * (2 if config.momentum else 1) + others + MODEL_ROWS
 
-    sharing = local_ranks() if ranks.size > 1 else range(1)
+    sharing = [rank for rank in local_ranks() if rank < ranks.size] or [ranks.rank]
     if row.is_cuda:
         sharing = sharing[row.device.index :: torch.cuda.device_count()] or sharing
         room = torch.cuda.get_device_properties(row.device).total_memory

@@ -1,0 +1,133 @@
+"""Each kernel against NumPy in float64. Run as a script, it checks Triton's without a GPU."""
+
+import sys
+
+import numpy as np
+import torch
+
+from ddp_byz import kernels
+
+TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+def rows_of(x):
+    return kernels.Rows(kernels.addresses_of(x), (x,), x.shape[1], x.dtype, x.device)
+
+
+def sample(n, d, dtype, device):
+    """Rows that start at odd addresses, with many equal values, and their float64 copy."""
+    values = torch.randn(n, d + 3, generator=torch.Generator().manual_seed(n))
+    values[:, : d // 2] = values[:, : d // 2].mul(2).round()
+    x = values.to(device, dtype)[:, 1 : d + 1]
+    return x, x.cpu().double().numpy().copy()
+
+
+def computed(kernel, x, count, *arguments):
+    """The kernel's output, which must fill its rows and nothing around them."""
+    canvas = x.new_full((count, x.shape[1] + 70), 777.0)
+    kernel(rows_of(x), *arguments, canvas[:, : x.shape[1]])
+    assert (canvas[:, x.shape[1] :] == 777).all()
+    return canvas[:, : x.shape[1]].cpu().double().numpy()
+
+
+def check_combine(backend, n, d, dtype, device):
+    x, exact = sample(n, d, dtype, device)
+    mix = np.random.default_rng(0).normal(size=(4, n)) / n
+    mix[1, ::2] = mix[2] = mix[:, 0] = 0
+    x[0] = torch.nan
+    for weights in (mix, mix[1:2], mix[2:3]):
+        got = computed(backend.combine, x, len(weights), weights)
+        np.testing.assert_allclose(got, weights @ exact, atol=TOLERANCE[dtype])
+
+
+def check_order_mean(backend, n, d, dtype, device):
+    x, exact = sample(n, d, dtype, device)
+    trim = n // 3
+    if trim:
+        x[0, ::3], exact[0, ::3] = torch.nan, np.inf
+        x[0, 1::3], exact[0, 1::3] = -torch.inf, -np.inf
+    got = computed(backend.order_mean, x, 1, None, n - 2 * trim, False)
+    np.testing.assert_allclose(
+        got[0], np.sort(exact, 0)[trim : n - trim].mean(0), atol=TOLERANCE[dtype]
+    )
+    nearest = np.abs(exact - np.median(exact, 0)).argsort(0, kind="stable")[: n - trim]
+    got = computed(backend.order_mean, x, 1, None, n - trim, True)
+    np.testing.assert_allclose(
+        got[0], np.take_along_axis(exact, nearest, 0).mean(0), atol=TOLERANCE[dtype]
+    )
+    x[:] = torch.nan
+    assert not np.isfinite(computed(backend.order_mean, x, 1, None, n - trim, True)).any()
+    assert not np.isfinite(computed(backend.order_mean, x, 1, None, n - 2 * trim, False)).any()
+
+
+def check_mixed_order_mean(backend, n, d, dtype, device):
+    x, exact = sample(n + 1, d, dtype, device)
+    mix = np.tril(np.triu(np.random.default_rng(0).random((n, n + 1)), 1), 3)
+    x[0] = torch.nan
+    got = computed(backend.order_mean, x, 1, mix, 2 - n % 2, False)
+    np.testing.assert_allclose(got[0], np.median(mix @ exact, 0), atol=TOLERANCE[dtype])
+
+
+def check_moments(backend, n, d, dtype, device):
+    x, exact = sample(n, d, dtype, device)
+    expected = [exact.mean(0), exact.std(0, ddof=min(1, n - 1))]
+    np.testing.assert_allclose(computed(backend.moments, x, 2), expected, atol=TOLERANCE[dtype])
+
+
+def check_gram(backend, n, d, dtype, device):
+    x, exact = sample(n, d, dtype, device)
+    x[-1], exact[-1] = x[0], exact[0]
+    gram = backend.gram(rows_of(x), None)
+    np.testing.assert_allclose(gram, exact @ exact.T, atol=1e-10)
+    assert (gram == gram.T).all() and (gram[0] == gram[-1]).all()
+    centred = exact - exact[n // 2]
+    centred[n // 2] = exact[n // 2]
+    np.testing.assert_allclose(backend.gram(rows_of(x), n // 2), centred @ centred.T, atol=1e-10)
+
+
+def check_measure(backend, n, d, dtype, device):
+    x, exact = sample(n, d, dtype, device)
+    expected = np.sum([exact**2, exact * exact[-1], (exact - exact[-1]) ** 2], axis=2)
+    np.testing.assert_allclose(backend.measure(rows_of(x)), expected, atol=1e-10)
+
+
+CHECKS = [check for name, check in list(globals().items()) if name.startswith("check_")]
+
+
+def interpret():
+    for n, d, dtype in [(11, 601, torch.float32), (4, 70, torch.float64), (130, 34, torch.float16)]:
+        for check in CHECKS:
+            check(kernels.backend("cuda"), n, d, dtype, "cpu")
+
+
+def compile_ahead():
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    backend, built = kernels.backend("cuda"), set()
+
+    def build(program, grid, warps, rows, table, arguments, constants):
+        types = {
+            p.name: "constexpr" if p.is_constexpr else p.annotation_type for p in program.params
+        }
+        names = [p.name for p in program.params if p.is_constexpr]
+        values = dict(zip(names, (backend.KINDS[rows.dtype], *constants), strict=True))
+        for capability in (89, 90):
+            source = triton.compiler.ASTSource(program, types, values)
+            kernel = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": warps})
+            assert kernel.asm["cubin"]
+        built.add(program.__name__)
+
+    backend._launch = build
+    for n, dtype in [(5, torch.float32), (130, torch.bfloat16)]:
+        rows = rows_of(torch.zeros(n, 9, dtype=dtype))
+        backend.combine(rows, np.ones((1, n)), rows.empty(1))
+        backend.order_mean(rows, np.eye(n), 3, True, rows.empty(1))
+        backend.moments(rows, rows.empty(2))
+        backend.gram(rows, 0)
+        backend.measure(rows)
+    assert len(built) == 6
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()

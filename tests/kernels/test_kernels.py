@@ -1,0 +1,82 @@
+import itertools
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from ddp_byz import kernels
+from ddp_byz.kernels.networks import network
+from tests.kernels import kernel_checks
+from tests.kernels.kernel_checks import CHECKS, rows_of
+
+CASES = [
+    (1, 1, torch.float32),
+    (2, 64, torch.float32),
+    (11, 2051, torch.float32),
+    (20, 1024, torch.float32),
+    (35, 131, torch.float32),
+    (150, 77, torch.float32),
+    (11, 333, torch.float64),
+    (11, 333, torch.float16),
+    (11, 333, torch.bfloat16),
+    (150, 77, torch.float64),
+]
+
+
+@pytest.mark.parametrize(("n", "d", "dtype"), CASES, ids=str)
+@pytest.mark.parametrize("check", CHECKS)
+def test_kernel_equals_numpy(check, n, d, dtype, device):
+    check(kernels.backend(device.type), n, d, dtype, device)
+
+
+@pytest.mark.parametrize("n", range(1, 13))
+def test_pruned_network_fills_its_window(n):
+    """A network that handles all inputs of zeros and ones handles all inputs."""
+    inputs = np.array(list(itertools.product((0, 1), repeat=n)))
+    for window in [None, *(range(trim, n - trim) for trim in range((n + 1) // 2))]:
+        wires = inputs.copy()
+        for i, j in network(n, window):
+            wires[:, [i, j]] = np.sort(wires[:, [i, j]])
+        got = wires if window is None else np.sort(wires[:, window])
+        assert (got == np.sort(inputs)[:, window or slice(None)]).all()
+
+
+def test_threads_do_not_change_a_bit():
+    x, backend = torch.randn(5, 1_000_003), kernels.backend("cpu")
+    threads, results = torch.get_num_threads(), []
+    for count in (1, 3):
+        torch.set_num_threads(count)
+        backend.order_mean(rows_of(x), None, 1, False, median := torch.empty(1, x.shape[1]))
+        assert torch.equal(median[0], x.median(dim=0).values)
+        results.append(backend.gram(rows_of(x), None))
+        assert torch.get_num_threads() == count
+    torch.set_num_threads(threads)
+    assert (results[0] == results[1]).all()
+    np.testing.assert_allclose(results[0], x.double() @ x.double().T, atol=1e-6)
+
+
+def test_offsets_are_64_bit(device_name):
+    """Three rows that overlap in memory, each longer than 2^31, and zero but at their ends."""
+    d = 2**31 + 64
+    if device_name == "cpu":
+        memory = torch.from_numpy(np.zeros(d + 2, dtype=np.float16))  # pages stay unmapped
+    else:
+        memory = torch.zeros(d + 2, dtype=torch.float16, device=device_name)
+    memory[-3:] = torch.tensor([1.0, 2.0, 4.0])
+    x, backend = memory.as_strided((3, d), (1, 1)), kernels.backend(device_name)
+    assert backend.gram(rows_of(x), None).tolist() == [[1, 2, 4], [2, 5, 10], [4, 10, 21]]
+    out = x.new_empty(1, d)
+    backend.order_mean(rows_of(x), None, 1, False, out)
+    assert out[0, -3:].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("job", ["interpret", "compile_ahead"])
+def test_triton_without_a_gpu(job):
+    pytest.importorskip("triton")
+    settings = {"TRITON_INTERPRET": str(int(job == "interpret")), "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-W", "ignore", kernel_checks.__file__, job]
+    result = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]

@@ -1,0 +1,195 @@
+import copy
+import gc
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import cross_entropy
+
+from ddp_byz import InputError
+from ddp_byz.attacks import ATTACKS
+from ddp_byz.rules import RULES
+from ddp_byz.training.calibration import calibrate
+from tests.training import toys
+from tests.training.toys import COHORTS, model_in, train, train_on_ranks, trainer
+
+NORMED, BRANCHING = f"{toys.__name__}.normed", f"{toys.__name__}.Branching"
+
+
+@pytest.fixture(autouse=True)
+def exact_convolutions():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+@pytest.mark.parametrize("gar", RULES)
+def test_every_rule_meets_every_attack(gar, device_name):
+    for attack in ATTACKS:
+        made = trainer(gar=gar, attack=attack, byzantine=2, device=device_name)
+        before = made.task.weights.clone()
+        for step in range(3):
+            made.step(step, logged=True)
+        ruined = gar == "mean" and attack in ("nan", "inf", "bit_flip")
+        assert ruined or (made.is_finite() and not made.task.weights.equal(before)), attack
+
+
+@pytest.mark.parametrize("attack", ATTACKS)
+def test_every_attack_runs_in_cohorts(attack):
+    settings = COHORTS | {
+        "defense": "none",
+        "gar": "median",
+        "cohort_fraction": 0.9,
+        "byzantine": 1,
+    }
+    made = trainer(attack=attack, **settings)
+    for step in range(3):
+        assert made.step(step, logged=True)["honest_removed"] == 0
+    assert made.is_finite()
+
+
+@pytest.mark.parametrize("local_steps", [None, 3])
+@pytest.mark.parametrize("model", ["mlp", NORMED, BRANCHING])
+def test_steps_equal_a_plain_loop_over_copies_of_the_model(model, local_steps, device_name):
+    settings = {
+        "workers": 3,
+        "optimizer": "sgd",
+        "lr": 0.1,
+        "momentum": 0.5,
+        "partition": "dirichlet",
+    }
+    made = trainer(model=model, local_steps=local_steps, device=device_name, **settings)
+    task, count, momenta = made.task, local_steps or 1, 0
+    for step in range(3):
+        rows, buffers, before = [], [], task.weights.clone()
+        for worker in range(3):
+            own = copy.deepcopy(task.model)
+            optimizer = torch.optim.SGD(own.parameters(), lr=0.1)
+            for samples in made.shares.batches(worker, step * count, count):
+                optimizer.zero_grad()
+                cross_entropy(
+                    own(task.train.inputs[samples]), task.train.labels[samples]
+                ).backward()
+                optimizer.step()
+            rows.append(before - torch.nn.utils.parameters_to_vector(own.parameters()))
+            buffers.append(list(own.buffers()))
+        momenta = (momenta + torch.stack(rows)) / 2
+        made.step(step)
+        shares = before.new_tensor(made.shares.counts / made.shares.counts.sum())
+        torch.testing.assert_close(task.weights, before - shares @ momenta)
+        for buffer, *own in zip(task.model.buffers(), *buffers, strict=True):
+            torch.testing.assert_close(buffer, torch.stack(own).median(dim=0).values)
+
+
+def test_dropout_differs_by_step_and_repeats_by_seed(device_name):
+    made = trainer(model=f"{NORMED}:dropout=0.5", workers=1, holdout=0.999, device=device_name)
+    rows = []
+    for step in (0, 1, 0):  # the worker has one sample, so only the masks can differ
+        made.propose(step)
+        rows.append(made.exchange.rows.clone())
+    assert torch.allclose(rows[0], rows[2], atol=1e-6) and not torch.allclose(rows[0], rows[1])
+
+
+CASES = {
+    "seesaw": {"gar": "krum", "attack": "seesaw"},
+    "stateful": {"gar": "centered_clipping:tau=1", "attack": "optimal_alie", "momentum": 0.9},
+    "sharded": {"gar": "nnm+median", "attack": "mimic", "exchange": "sharded"},
+    "batchnorm": {"model": f"{NORMED}:dropout=0.2", "gar": "fltrust", "attack": "backdoor"},
+    "local": {"local_steps": 2, "gar": "median", "attack": "noise:probability=0.5"},
+    "tiny_shares": {"partition": "dirichlet:alpha=0.01", "gar": "faba", "attack": "label_flip"},
+    "cohorts": COHORTS | {"attack": "sign_flip"},
+    "some_cohorts": COHORTS
+    | {"attack": "ipm", "cohort_fraction": 0.5, "model": NORMED, "defense": "none"},
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_number_of_ranks_does_not_change_a_run(four_ranks, case, tmp_path):
+    alone = train(tmp_path / "1", **CASES[case])
+    for size in (3, 4):
+        summary = four_ranks(train_on_ranks, size, tmp_path / str(size), **CASES[case])[0]
+        assert summary["hardware"]["ranks"] == size
+        assert torch.equal(model_in(tmp_path / str(size)), model_in(tmp_path / "1"))
+        for key in ("accuracy", "loss", "byzantine_weight", "removals"):
+            assert summary.get(key) == alone.get(key)
+
+
+@pytest.mark.parametrize("case", ["seesaw", "sharded", "cohorts"])
+def test_four_ranks_share_one_gpu(four_ranks, case, tmp_path):
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    train(tmp_path / "1", device="cuda", **CASES[case])
+    four_ranks(train_on_ranks, 4, tmp_path / "4", device="cuda", **CASES[case])
+    torch.testing.assert_close(
+        model_in(tmp_path / "4"), model_in(tmp_path / "1"), atol=1e-3, rtol=0
+    )
+
+
+@pytest.mark.parametrize("gar", [name for name in RULES if name != "mean"])
+def test_no_rule_silently_acts_as_the_mean(gar):
+    made = trainer(gar=gar, attack="gaussian:std=1e6", byzantine=1)
+    made.propose(0)
+    assert made.exchange.result.norm() < 100 < made.exchange.rows.mean(dim=0).norm()
+
+
+def test_diagnostics_equal_their_definitions():
+    made = trainer(gar="mean", attack="ipm:epsilon=3")
+    metrics = made.step(0, logged=True)
+    result, honest = made.exchange.result, made.exchange.rows[:7].mean(dim=0)
+    assert metrics["angle"] == pytest.approx(180, abs=1)
+    assert metrics["distance"] == pytest.approx((result - honest).norm().item(), rel=1e-5)
+    assert metrics["byzantine_weight"] == pytest.approx(4 / 11, abs=0.01)
+    np.testing.assert_allclose(metrics["weights"], made.shares.counts / made.shares.counts.sum())
+    assert "weights" not in trainer(gar="median").step(0)
+
+
+def test_the_papers_split_and_length():
+    made = trainer(dataset="mnist", batch_size=64, steps=None)
+    samples = np.concatenate([*made.shares.samples[:11], made.shares.holdout])
+    assert made.steps == 680 and len(made.shares.holdout) == 12_001
+    assert np.array_equal(np.sort(samples), np.arange(60_000))
+    epoch = made.shares.batches(3, 0, 69).ravel()[: len(made.shares.samples[3])]
+    assert np.array_equal(np.sort(epoch), np.sort(made.shares.samples[3]))
+
+
+def test_a_backdoor_succeeds_when_undefended_and_bf16_learns(tmp_path, device_name):
+    settings = {"lr": 0.05, "steps": 60, "precision": "bf16", "device": device_name}
+    summary = train(tmp_path, attack="backdoor:target=1", model="mlp", **settings)
+    assert summary["backdoor_success"] > 0.9 and summary["accuracy"] > 0.9
+
+
+@pytest.mark.parametrize("attack", ["sign_flip", "nan"])
+def test_attackers_are_removed_and_their_places_go_to_honest_clients(attack, tmp_path):
+    summary = train(tmp_path, attack=attack, **COHORTS)
+    assert sorted(removal["client"] for removal in summary["removals"]) == [9, 10, 11]
+    assert (summary["attackers_removed"], summary["honest_removed"]) == (3, 0)
+    assert summary["last_attacker_round"] == summary["removals"][-1]["round"]
+    assert summary["accuracy"] > 0.9 and toys.metrics_in(tmp_path)[-1]["flagged"] == 0
+
+
+def test_a_round_with_every_cohort_flagged_leaves_the_model(tmp_path):
+    made = trainer(attack="nan", **COHORTS | {"byzantine": 11, "model": NORMED})
+    calibrate(made)
+    before = copy.deepcopy(made.task.model.state_dict())
+    assert made.step(0)["flagged"] == 6
+    torch.testing.assert_close(made.task.model.state_dict(), before, atol=0, rtol=0)
+
+
+def test_rows_that_cannot_fit_are_refused_at_once():
+    with pytest.raises(InputError, match="GB on cpu.*fewer --workers"):
+        trainer(workers=10_000, dataset="mnist", model="mlp:hidden=40000")
+
+
+@pytest.mark.parametrize("settings", [CASES["stateful"] | {"attack": "mimic"}, CASES["cohorts"]])
+def test_a_long_run_holds_its_memory_flat(settings):
+    made, held = trainer(**settings), []
+    calibrate(made)
+    tracemalloc.start()
+    for steps in (range(100), range(100, 400)):
+        for step in steps:
+            made.step(step, logged=step % 10 == 0)
+        gc.collect()
+        tensors = sum(type(x) is torch.Tensor for x in gc.get_objects())
+        held.append((tracemalloc.get_traced_memory()[0], tensors))
+    tracemalloc.stop()
+    assert held[1][0] < held[0][0] + 100_000 and held[1][1] <= held[0][1]
