@@ -57,7 +57,7 @@ class Alignment:
         clean = [reading for reading in clean if len(reading.scores) > 1]
         if not clean:
             return
-        level = _nearby([r.scores.mean() for r in clean]).mean(1)
+        level = np.median(_nearby([r.scores.mean() for r in clean]), 1)
         variance = [r.sizes @ (r.scores - r.scores.mean()) ** 2 / (len(r.sizes) - 1) for r in clean]
         deviation = np.sqrt(_nearby(variance).mean(1))
         longest = _nearby([r.norms.max() for r in clean]).max(1)

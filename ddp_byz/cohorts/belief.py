@@ -10,6 +10,8 @@ from ddp_byz.cohorts.defense import Defense, Population
 from ddp_byz.cohorts.rounds import Findings
 from ddp_byz.errors import check_range
 
+MAJORITY = 0.5  # if more clients than this look guilty, the detector is the likelier fault
+
 
 class Belief(Defense):
     """Drop the cohorts that no clean run would give, and remove the clients who explain them.
@@ -63,7 +65,9 @@ class Belief(Defense):
         members, numbers = self._numbered(recent)
         log_odds = counting.log_odds(members, self.rounds[recent], self.excess[recent])
         log_odds = np.append(log_odds, -np.inf)[numbers]
-        removed = {}
+        removed: dict[int, str] = {}
+        if np.mean(log_odds > 0) > MAJORITY:
+            return log_odds, removed
         for client in np.flatnonzero(log_odds > self.limit).tolist():
             its = recent & (self.members == self.names[client]).any(1)
             if _stands_out(self.members[its & above]):

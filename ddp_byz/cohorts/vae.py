@@ -14,7 +14,7 @@ from ddp_byz.errors import check_range
 SURVEY_ROUNDS = 50
 BATCH = 128
 MIN_SPREAD = 0.07  # of a log energy, so that a feature that was constant cannot decide alone
-FADE = 3.0
+RESCALING = 1.5  # the standard deviation of the log of a random factor on a cohort's energies
 
 
 class VAE:
@@ -36,7 +36,7 @@ class VAE:
         self.spectrum.fit(itertools.islice(clean_run(0), SURVEY_ROUNDS), generator)
         energies = torch.cat([self.spectrum.energies(round.means) for round in clean_run(1)])
         # All energies rise and fall together. Whitening keeps that from drowning their ratios.
-        features = _faded(energies, generator).log1p()
+        features = _rescaled(energies, generator).log1p()
         values, vectors = torch.linalg.eigh(features.T.cov(correction=0))
         self.centre = features.mean(0)
         self.whitening = vectors / (values + MIN_SPREAD**2).sqrt() @ vectors.T
@@ -59,7 +59,7 @@ class VAE:
             batch = energies[torch.randint(len(energies), (BATCH,), generator=generator)]
             noise = torch.randn(BATCH, latent, generator=generator)
             optimizer.zero_grad()
-            self._loss(_faded(batch, generator), noise).mean().backward()
+            self._loss(_rescaled(batch, generator), noise).mean().backward()
             optimizer.step()
         self.weights = [weight.detach() for weight in self.weights]
 
@@ -81,9 +81,9 @@ class VAE:
         self.centre, self.whitening, *self.weights = (weight.cpu() for weight in state["weights"])
 
 
-def _faded(energies: Tensor, generator: torch.Generator) -> Tensor:
-    """Scaled down at random, as updates will be when training outlasts the calibration."""
-    return energies * torch.exp(-FADE * torch.rand(len(energies), 1, generator=generator) ** 2)
+def _rescaled(energies: Tensor, generator: torch.Generator) -> Tensor:
+    """Honest updates shrink in a long run, and grow where a model has been damaged."""
+    return energies * torch.exp(RESCALING * torch.randn(len(energies), 1, generator=generator))
 
 
 def _network(x: Tensor, first: Tensor, bias: Tensor, second: Tensor, offset: Tensor) -> Tensor:
