@@ -1,6 +1,7 @@
 """From users' tensors, arrays and lists to `Updates`, and back to the same kind."""
 
 import warnings
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +34,8 @@ def as_updates(x: Any) -> tuple[Updates, Form]:
         matrix = whole if whole.ndim == 2 else whole.reshape(whole.shape[0], -1)
         parts = [matrix if matrix.stride(1) == 1 else matrix.contiguous()]
     else:
+        if not isinstance(x, Iterable):
+            raise InputError(f"Updates must be a tensor, an array or a list, not {x!r}.")
         x = list(x)
         rows = [as_tensor(row) for row in x]
         _check_size(len(rows), rows[0].numel() if rows else 0)
@@ -41,13 +44,15 @@ def as_updates(x: Any) -> tuple[Updates, Form]:
             if row.shape != shape or row.dtype != dtype or row.device != device:
                 raise InputError(f"Update {i} is {_tell(row)}, but update 0 is {_tell(rows[0])}.")
         parts = [row.contiguous() if len(shape) == 1 else row.contiguous().view(-1) for row in rows]
+    if not all(part.data_ptr() for part in parts):  # kernels read by address
+        raise InputError("Updates must hold their own values: not a meta tensor or a DTensor.")
     return Updates.of(parts), Form(shape, not isinstance(first, torch.Tensor))
 
 
 def as_tensor(x: Any) -> torch.Tensor:
     """A dense tensor of floats with no history. Whole numbers become floats."""
     if not isinstance(x, torch.Tensor):
-        x = _from_array(np.asarray(x))
+        x = _from_array(x)
     if x.layout != torch.strided or x.is_complex():
         raise InputError(f"Updates must be dense and real, not {x.layout} of {x.dtype}.")
     if x.dtype not in FLOATS:
@@ -55,7 +60,11 @@ def as_tensor(x: Any) -> torch.Tensor:
     return x.detach().resolve_neg() if x.requires_grad or x.is_neg() else x
 
 
-def _from_array(array: np.ndarray) -> torch.Tensor:
+def _from_array(x: Any) -> torch.Tensor:
+    try:
+        array = np.asarray(x)
+    except ValueError:
+        raise InputError("An update must be one array, not parts of different shapes.") from None
     if array.dtype.kind not in "biuf":
         raise InputError(f"Updates must be real numbers, not {array.dtype}.")
     dtype = array.dtype.newbyteorder("=") if array.dtype.char in "efd" else np.float64

@@ -8,6 +8,7 @@ import numpy as np
 CANCELLATION = 1e-6
 ROUNDING = 1e-15
 OVERFLOW = 1e290  # a larger squared norm leaves no room to add distances
+UNDERFLOW = 1e-290  # a smaller one has lost terms, and gives the row no direction
 
 
 class NonFinite(ArithmeticError):
@@ -96,7 +97,7 @@ class Geometry:
         weights = mix
         if ids is not self.ids or self.anchor is not None:
             weights = np.zeros((len(mix), len(self.ids)))
-            np.add.at(weights, (slice(None), self._places(ids)), mix)
+            np.add.at(weights.T, self._places(ids), mix.T)
         if not self.all_finite and weights[:, ~self.finite].any():
             raise NonFinite(self.ids[~self.finite])
         if self.anchor is not None:

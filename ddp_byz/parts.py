@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar, cast
 
 import numpy as np
 import torch
@@ -38,6 +38,8 @@ class Part:
     context: Context
     state: dict[str, Any]
     kept: dict[str, Any]  # the state between steps, with this process's columns as tensors
+    # Whether each row of the state only adds to its own past, which it may then overwrite.
+    accumulates: ClassVar[bool] = False
 
     def generator(self) -> np.random.Generator:
         """Draws that depend on the seed and the step alone, so every rank makes the same."""
@@ -49,7 +51,7 @@ class Part:
             if isinstance(value, torch.Tensor):
                 try:
                     value = updates.adopt(value)
-                except ValueError as error:
+                except InputError as error:
                     part = type(self).__name__
                     raise InputError(f"{part} holds state of another size. {error}") from None
             self.state[name] = value.copy() if isinstance(value, np.ndarray) else value
@@ -57,12 +59,19 @@ class Part:
     def keep_state(self, computed: Mapping[Updates, torch.Tensor] = {}) -> None:
         for name, value in self.state.items():
             if isinstance(value, Updates):
-                value = computed[value].clone() if value in computed else value.local()
+                out = self._room(name, value)
+                value = computed[value].clone() if value in computed else value.local(out)
             self.kept[name] = value
         self.state = {}
 
+    def _room(self, name: str, rows: Updates) -> torch.Tensor | None:
+        """The memory of a state's past, if it can be reused: a history is as large as the rows."""
+        past = self.kept.get(name) if self.accumulates else None
+        # A new view, since what was measured of the old tensor no longer holds.
+        return past[:] if past is not None and rows.fits(past) else None
+
     def state_dict(self, gather: Callable[[torch.Tensor], torch.Tensor]) -> dict[str, Any]:
-        """Tensors and plain values only. `gather` turns a shard's columns into all of them."""
+        """Tensors and plain values only. `gather` copies a shard's rows, with all columns."""
         saved: dict[str, Any] = {"rows": {}, "arrays": {}, "values": {}}
         for name, value in self.kept.items():
             if isinstance(value, torch.Tensor):
@@ -75,7 +84,8 @@ class Part:
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         arrays = {name: value.cpu().numpy() for name, value in saved["arrays"].items()}
-        self.kept = saved["rows"] | arrays | saved["values"]
+        rows = {name: value.clone() for name, value in saved["rows"].items()}
+        self.kept = rows | arrays | saved["values"]
 
 
 def build(factory: partial[Any], base: type[P], method: str, context: Context) -> P:
@@ -83,23 +93,32 @@ def build(factory: partial[Any], base: type[P], method: str, context: Context) -
     if inspect.isclass(factory.func):
         part = factory()
     else:
-        part = _class_for(factory.func.__name__, base)()
+        part = _class_for(getattr(factory.func, "__name__", method), cast(type, base))()
         setattr(part, method, factory)
     part.context, part.state, part.kept = context, {}, {}
     return part
 
 
 @lru_cache
-def _class_for(name: str, base: type[P]) -> type[P]:
+def _class_for(name: str, base: type) -> type:
     return type(name, (base,), {})
+
+
+def check_owner(state: Mapping[str, Any], spec: str) -> None:
+    if state.get("spec") != spec:
+        raise InputError(f"This state is of {state.get('spec', 'something else')}, not of {spec}.")
 
 
 def as_rows(result: Any, like: Updates, part: Part) -> Updates:
     """What a rule or an attack returned, which a user's may give as a plain tensor."""
+    got: Any = type(result).__name__
     if isinstance(result, Updates):
-        return result
-    if not isinstance(result, torch.Tensor) or result.shape[-1:] != (like.d,):
-        got = tuple(result.shape) if isinstance(result, torch.Tensor) else type(result).__name__
-        name = type(part).__name__
-        raise InputError(f"{name} must return Updates or a tensor of {like.d} columns, not {got}.")
-    return like.adopt(result)
+        if result.d == like.d:
+            return result
+        got = result
+    elif isinstance(result, torch.Tensor):
+        if result.ndim in (1, 2) and result.shape[-1] == like.d:
+            return like.adopt(result)
+        got = tuple(result.shape)
+    name = type(part).__name__
+    raise InputError(f"{name} must return Updates or a tensor of {like.d} columns, not {got}.")

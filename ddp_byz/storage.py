@@ -1,13 +1,17 @@
-"""Where the rows behind `Updates` live: this process's columns, their kernels and their geometry."""
+"""Where the rows behind `Updates` live: this process's columns, their kernels and geometry."""
 
 import copy
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from ddp_byz import kernels
+from ddp_byz import kernels, seeds
+from ddp_byz.errors import InputError
 from ddp_byz.geometry import OVERFLOW, Geometry, NonFinite
+
+NOISE_COLUMNS = 1 << 21  # noise is drawn in blocks, so that a shard draws little but its own
 
 
 class Shard:
@@ -29,6 +33,24 @@ class Shard:
         part = copy.copy(self)
         part.d, part.start, part.stop = d, start, stop
         return part
+
+    def own(self, columns: np.ndarray) -> np.ndarray:
+        """The places in this shard of those of the columns that it holds."""
+        return columns[(self.start <= columns) & (columns < self.stop)] - self.start
+
+    def draw(self, out: torch.Tensor, keys: Sequence[int], kind: str) -> torch.Tensor:
+        """Fill `out` with this shard's columns of one row of noise for each seed."""
+        generator = torch.Generator(out.device)
+        for first in range(self.start // NOISE_COLUMNS * NOISE_COLUMNS, self.stop, NOISE_COLUMNS):
+            last = min(first + NOISE_COLUMNS, self.d)
+            start, stop = max(first, self.start), min(last, self.stop)
+            for key, row in zip(keys, out[:, start - self.start : stop - self.start], strict=True):
+                block = row if stop - start == last - first else out.new_empty(last - first)
+                generator.manual_seed(seeds.derive(key, kind, first))
+                getattr(block, f"{kind}_")(generator=generator)
+                if block is not row:
+                    row.copy_(block[start - first : stop - first])
+        return out
 
 
 class Stored(NamedTuple):
@@ -58,7 +80,8 @@ class Storage:
         # With more ranks than columns, a shard is empty: the reference does nothing, safely.
         self.kernels = kernels.backend(device.type if self.width else "reference")
         self.known_geometry: Geometry | None = None
-        self.adopted: dict[int, tuple[torch.Tensor, Stored]] = {}
+        self._squares: dict[int, float] = {}  # the squared norms that `measure` has found
+        self._adopted: dict[int, tuple[torch.Tensor, Stored]] = {}
         self._next_id = 0
 
     def store(self, addresses: np.ndarray, owners: tuple[torch.Tensor, ...]) -> Stored:
@@ -68,6 +91,17 @@ class Storage:
 
     def store_matrix(self, matrix: torch.Tensor) -> Stored:
         return self.store(kernels.addresses_of(matrix), (matrix,))
+
+    def adopt(self, tensor: torch.Tensor) -> Stored:
+        if id(tensor) not in self._adopted:  # the same tensor keeps its place in the geometry
+            matrix, shard = torch.atleast_2d(tensor.detach()), self.shard
+            if matrix.ndim != 2 or matrix.shape[1] not in (shard.d, self.width):
+                raise InputError(f"Rows of {shard.d} do not fit the shape {tuple(tensor.shape)}.")
+            if matrix.shape[1] == shard.d:
+                matrix = matrix[:, shard.start : shard.stop]
+            matrix = matrix.to(self.device, self.dtype).resolve_neg().contiguous()
+            self._adopted[id(tensor)] = tensor, self.store_matrix(matrix)
+        return self._adopted[id(tensor)][1]
 
     def knows(self, stored: Stored) -> bool:
         return self.known_geometry is not None and self.known_geometry.covers(stored.ids)
@@ -83,7 +117,13 @@ class Storage:
         measures = self.shard.sum(self.kernels.measure(stored.rows))
         if not (finite := measures[0] < OVERFLOW).all():
             raise NonFinite(stored.ids[~finite])
+        self._squares.update(zip(stored.ids.tolist(), measures[0].tolist(), strict=True))
         return measures
+
+    def known_squares(self, stored: Stored) -> list[float] | None:
+        if not self._squares or not all(i in self._squares for i in stored.ids.tolist()):
+            return None
+        return [self._squares[i] for i in stored.ids.tolist()]
 
     def columns(self, stored: Stored, which: range | np.ndarray) -> tuple["Storage", Stored]:
         """Some columns of the rows, in a storage of their own but under the same ids."""
@@ -94,7 +134,7 @@ class Storage:
             rows = rows.columns(start, start + last - first)
         else:
             first, last = which.searchsorted(ends).tolist()
-            rows = rows.gather(which[first:last] - ends[0])
+            rows = rows.gather(self.shard.own(which))
         storage = Storage(self.shard.part(len(which), first, last), self.dtype, self.device)
         storage._next_id = self._next_id
         return storage, Stored(stored.ids, rows)

@@ -6,18 +6,16 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from ddp_byz import seeds
-from ddp_byz.geometry import NonFinite
+from ddp_byz.geometry import UNDERFLOW
 from ddp_byz.kernels import addresses_of
-from ddp_byz.storage import Shard, Storage, Stored, union
+from ddp_byz.storage import Shard, Storage
+from ddp_byz.sums import Sums
 
-Weights = np.ndarray | Sequence[float]
 ALL_PAIRS_ROWS = 12  # up to here, all inner products cost no more than the norms alone
 CHUNK_VALUES = 1 << 20
-NOISE_COLUMNS = 1 << 21  # noise is drawn in blocks, so that a shard draws little but its own
 
 
-class Updates:
+class Updates(Sums):
     """n rows of d numbers, each a weighted sum of rows in memory.
 
     Indexing, `+`, `-`, `*` and `weights @ updates` change only the weights, and never touch the
@@ -25,19 +23,7 @@ class Updates:
     Column statistics such as `median` take one pass each. A single row is `Updates` with n = 1.
     """
 
-    __slots__ = ("_computed", "_mix", "_storage", "_stored", "workers")
-    __array_ufunc__ = None  # so that `array @ updates` and `array * updates` come here
-
-    def __init__(
-        self,
-        storage: Storage,
-        stored: Stored,
-        mix: np.ndarray | None = None,
-        workers: np.ndarray | None = None,
-    ) -> None:
-        self._storage, self._stored, self._mix = storage, stored, mix
-        self._computed: torch.Tensor | None = None  # these rows, if no one else holds them
-        self.workers = workers  # whose each row is; None where rows have no one owner
+    __slots__ = ()
 
     @classmethod
     def of(
@@ -55,93 +41,6 @@ class Updates:
         stored = storage.store(addresses, tuple(parts))
         return cls(storage, stored, None, stored.ids if workers is None else workers)
 
-    def __len__(self) -> int:
-        return len(self._stored.ids if self._mix is None else self._mix)
-
-    def __repr__(self) -> str:
-        return f"Updates(n={len(self)}, d={self.d})"
-
-    @property
-    def d(self) -> int:
-        return self._storage.shard.d
-
-    # Weighted sums, which make no pass.
-
-    def __getitem__(self, index: Any) -> "Updates":
-        if not isinstance(index, slice):
-            index = np.array(index, ndmin=1)
-        workers = None if self.workers is None else self.workers[index]
-        if self._mix is None:
-            return Updates(self._storage, self._stored.take(index), None, workers)
-        return Updates(self._storage, self._stored, self._mix[index], workers)
-
-    def __rmatmul__(self, weights: Weights) -> "Updates":
-        weights = np.array(weights, dtype=np.float64, ndmin=2)
-        if weights.shape[1] != len(self):
-            raise ValueError(f"{len(self)} rows cannot take weights of shape {weights.shape}.")
-        mix = weights if self._mix is None else weights @ self._mix
-        return Updates(self._storage, self._stored, mix)
-
-    def __mul__(self, factor: float | Weights) -> "Updates":
-        """Scale by one number, or by one for each row."""
-        mix = np.asarray(factor).reshape(-1, 1) * self._weights()
-        return Updates(self._storage, self._stored, mix, self._workers_if(len(mix)))
-
-    __rmul__ = __mul__
-
-    def __truediv__(self, divisor: float | Weights) -> "Updates":
-        return self * (1 / np.asarray(divisor))
-
-    def __neg__(self) -> "Updates":
-        return self * -1.0
-
-    def __add__(self, other: "Updates") -> "Updates":
-        """Row by row; a single row is added to all."""
-        stored, (mine, theirs) = _on_common_rows([self, other])
-        mix = mine + theirs
-        return Updates(self._storage, stored, mix, self._workers_if(len(mix)))
-
-    def __sub__(self, other: "Updates") -> "Updates":
-        return self + -other
-
-    def mean(self, weights: Weights | None = None) -> "Updates":
-        if weights is None:
-            return np.full(len(self), 1 / len(self)) @ self
-        return np.divide(weights, np.sum(weights)) @ self
-
-    def zeros(self) -> "Updates":
-        """One row of zeros."""
-        return np.zeros(len(self)) @ self
-
-    def repeat(self, times: int) -> "Updates":
-        return self[np.arange(len(self)).repeat(times)]
-
-    def stack(self, *below: "Updates") -> "Updates":
-        parts = [self, *below]
-        if all(part._mix is None for part in parts):
-            return Updates(self._storage, union([part._stored for part in parts]))
-        stored, mixes = _on_common_rows(parts)
-        return Updates(self._storage, stored, np.concatenate(mixes))
-
-    def aligned_with(self, other: "Updates") -> tuple["Updates", "Updates"]:
-        """Both, as sums of the same stored rows: quicker to add, if that is done many times."""
-        stored, (mine, theirs) = _on_common_rows([self, other])
-        storage = self._storage
-        return Updates(storage, stored, mine, self.workers), Updates(storage, stored, theirs)
-
-    def sent_by(self, workers: np.ndarray | None) -> "Updates":
-        return Updates(self._storage, self._stored, self._mix, workers)
-
-    def weights_on(self, rows: "Updates") -> np.ndarray | None:
-        """This row's weight on each of the given stored rows; None if it is no sum of them."""
-        uses = self._stored.ids[:, None] == rows._stored.ids
-        return self._weights()[0] @ uses if uses.any() else None
-
-    def spoilt_by(self, error: NonFinite) -> np.ndarray:
-        """Which rows draw on the stored rows that were found not to be finite."""
-        spoilt = np.isin(self._stored.ids, error.ids)
-        return spoilt if self._mix is None else self._mix[:, spoilt].any(axis=1)
-
     # Geometry.
 
     def squared_distances(self) -> np.ndarray:
@@ -157,11 +56,18 @@ class Updates:
         if about is None:
             return products
         products -= products[about].copy()
-        return products - products[:, about, None]
+        products -= products[:, about, None].copy()
+        if self._mix is not None:  # copies of c lie on it, whatever their rounding
+            apart = (self._mix != self._mix[about]).any(axis=1)
+            products *= np.outer(apart, apart)
+        return products
 
     def norms(self) -> np.ndarray:
-        if self._mix is None and len(self) > ALL_PAIRS_ROWS and not self._measured():
-            return np.sqrt(self._storage.measure(self._stored)[0])
+        if self._mix is None:
+            if (squares := self._storage.known_squares(self._stored)) is not None:
+                return np.sqrt(squares)
+            if len(self) > ALL_PAIRS_ROWS and not self._measured():
+                return np.sqrt(self._storage.measure(self._stored)[0])
         geometry = self._storage.geometry(self._stored)
         return np.sqrt(geometry.squared_norms(self._stored.ids, self._mix))
 
@@ -175,14 +81,16 @@ class Updates:
         if (measures := self._against(point)) is None:
             products = self.stack(point).inner_products()
             measures = np.stack([products.diagonal(), products[-1]])
-        norms = np.sqrt(measures[0])
-        return measures[1, :-1] / np.maximum(norms[:-1] * norms[-1], np.finfo(float).tiny)
+        inverses = (measures[0] > UNDERFLOW) / np.sqrt(np.maximum(measures[0], UNDERFLOW))
+        return measures[1, :-1] * inverses[:-1] * inverses[-1]
 
     def _measured(self, *others: "Updates") -> bool:
         return all(self._storage.knows(part._stored) for part in (self, *others))
 
     def _against(self, point: "Updates") -> np.ndarray | None:
         """Measure against one row in time linear in n; None where the geometry is cheaper."""
+        if len(point) != 1:
+            raise ValueError(f"Rows are measured against one row, not {len(point)}.")
         is_sum = point._mix is not None and point._mix.any()
         if self._mix is not None or self._measured(point) or (is_sum and len(self) <= 128):
             return None
@@ -191,7 +99,7 @@ class Updates:
             return np.pad([squares, 0 * squares, squares], [(0, 0), (0, 1)])
         if len(self) < ALL_PAIRS_ROWS and self._storage.known_geometry is None:
             return None
-        return self._storage.measure(union([self._stored, point.stored()._stored]))
+        return self._storage.measure(self._stored_with(point.stored()))
 
     # Column statistics. NaN counts as +inf.
 
@@ -215,12 +123,15 @@ class Updates:
     def mean_and_std(self) -> tuple["Updates", "Updates"]:
         """Per column; the deviation divides by n - 1."""
         if self._mix is not None:
-            both = self.map_columns(lambda x: torch.stack(torch.std_mean(x, dim=0)[::-1]))
+            both = self.map_columns(lambda chunk: Updates.of([chunk])._moments())
         else:
-            out = self._stored.rows.empty(2)
-            self._storage.kernels.moments(self._stored.rows, out)
-            both = self._new(out)
+            both = self._new(self._moments())
         return both[0], both[1]
+
+    def _moments(self) -> torch.Tensor:
+        out = self._stored.rows.empty(2)
+        self._storage.kernels.moments(self._stored.rows, out)
+        return out
 
     # Anything else that works column by column, in plain torch on a chunk at a time.
 
@@ -241,6 +152,9 @@ class Updates:
 
     def columns(self, which: range | np.ndarray) -> "Updates":
         """A run of columns, or some in rising order, to measure. They mix with no other rows."""
+        rises = which.step == 1 if isinstance(which, range) else (np.diff(which) > 0).all()
+        if not (len(which) and rises and which[0] >= 0 and which[-1] < self.d):
+            raise ValueError(f"Pass a run, or an array in rising order, from 0 to {self.d - 1}.")
         return Updates(*self._storage.columns(self._stored, which), self._mix, self.workers)
 
     def _chunks(self) -> Iterator[tuple[int, torch.Tensor]]:
@@ -258,43 +172,21 @@ class Updates:
     def full(self, value: float, rows: int = 1) -> "Updates":
         return self._new(self._stored.rows.empty(rows).fill_(value))
 
-    def indicator(self, coordinates: Weights) -> "Updates":
+    def indicator(self, coordinates: np.ndarray | Sequence[int]) -> "Updates":
         """One row: ones at the given coordinates, zeros elsewhere."""
-        shard, out = self._storage.shard, self._stored.rows.empty(1).zero_()
-        out[0, [int(c) - shard.start for c in coordinates if shard.start <= c < shard.stop]] = 1
+        out = self._stored.rows.empty(1).zero_()
+        out[0, self._storage.shard.own(np.asarray(coordinates, dtype=np.int64))] = 1
         return self._new(out)
 
     def noise(
         self, keys: Sequence[int], kind: Literal["normal", "uniform"] = "normal"
     ) -> "Updates":
         """One row of standard noise for each seed, the same however the columns are shared."""
-        shard, out = self._storage.shard, self._stored.rows.empty(len(keys))
-        generator = torch.Generator(out.device)
-        for first in range(shard.start // NOISE_COLUMNS * NOISE_COLUMNS, shard.stop, NOISE_COLUMNS):
-            last = min(first + NOISE_COLUMNS, shard.d)
-            start, stop = max(first, shard.start), min(last, shard.stop)
-            for key, row in zip(
-                keys, out[:, start - shard.start : stop - shard.start], strict=True
-            ):
-                block = row if stop - start == last - first else out.new_empty(last - first)
-                generator.manual_seed(seeds.derive(key, kind, first))
-                getattr(block, f"{kind}_")(generator=generator)
-                if block is not row:
-                    row.copy_(block[start - first : stop - first])
-        return self._new(out)
+        return self._new(self._storage.shard.draw(self._stored.rows.empty(len(keys)), keys, kind))
 
     def adopt(self, tensor: torch.Tensor) -> "Updates":
         """A tensor of d columns, or of this shard's, as rows that can be mixed with these."""
-        storage, shard = self._storage, self._storage.shard
-        if id(tensor) not in storage.adopted:  # the same tensor keeps its place in the geometry
-            matrix = torch.atleast_2d(tensor.detach())
-            if matrix.ndim != 2 or matrix.shape[1] not in (shard.d, storage.width):
-                raise ValueError(f"Rows of {shard.d} do not fit the shape {tuple(tensor.shape)}.")
-            if matrix.shape[1] == shard.d:
-                matrix = matrix[:, shard.start : shard.stop]
-            matrix = matrix.to(storage.device, storage.dtype).contiguous()
-            storage.adopted[id(tensor)] = tensor, storage.store_matrix(matrix)
-        return Updates(storage, storage.adopted[id(tensor)][1])
+        return Updates(self._storage, self._storage.adopt(tensor))
 
     def _new(self, matrix: torch.Tensor) -> "Updates":
         new = Updates(self._storage, self._storage.store_matrix(matrix))
@@ -304,36 +196,32 @@ class Updates:
     # Plain tensors.
 
     def local(self, out: torch.Tensor | None = None) -> torch.Tensor:
-        """This process's columns of the rows, as a new matrix or in `out`."""
-        if out is None and self._computed is not None:
-            return self._computed
-        out = self._stored.rows.empty(len(self)) if out is None else out
-        self._storage.kernels.combine(self._stored.rows, self._weights(), out)
+        """This process's columns of the rows, as a new matrix or in `out`.
+
+        Row i of `out` may be a stored row, if no row but the i-th draws on it.
+        """
+        if out is None:
+            computed, self._computed = self._computed, None  # only one caller may own it
+            if computed is not None:
+                return computed
+            out = self._stored.rows.empty(len(self))
+        elif not self.fits(out):  # kernels write by address
+            raise ValueError(f"{self} cannot be written to {out.dtype} of shape {out.shape}.")
+        if len(out):
+            self._storage.kernels.combine(self._stored.rows, self._weights(), out)
         return out
 
     def tensor(self) -> torch.Tensor:
         """The whole (n, d) matrix, as a copy. When sharded, every rank gathers all of it."""
-        return self._storage.shard.gather(self.local()).clone()
+        return self._storage.shard.gather(self.local(self._stored.rows.empty(len(self))))
+
+    def fits(self, matrix: torch.Tensor) -> bool:
+        """Whether `local` can write to this matrix."""
+        storage = self._storage
+        wanted = (len(self), storage.width), storage.dtype, storage.device
+        is_alike = (matrix.shape, matrix.dtype, matrix.device) == wanted
+        return is_alike and (storage.width < 2 or matrix.stride(1) == 1)
 
     def stored(self) -> "Updates":
         """The same rows, computed now: worth a pass for a long sum that is used many times."""
         return self if self._mix is None else self._new(self.local())
-
-    def _weights(self) -> np.ndarray:
-        return np.eye(len(self)) if self._mix is None else self._mix
-
-    def _workers_if(self, count: int) -> np.ndarray | None:
-        return self.workers if count == len(self) else None
-
-
-def _on_common_rows(parts: list[Updates]) -> tuple[Stored, list[np.ndarray]]:
-    """The stored rows that the parts use, each once, and each part's weights on them."""
-    first = parts[0]
-    if all(part._stored is first._stored for part in parts):
-        return first._stored, [part._weights() for part in parts]
-    if any(part._storage is not first._storage for part in parts):
-        raise ValueError("These updates come from different steps or columns, and do not mix.")
-    stored = union([part._stored for part in parts])
-    stored = stored.take(np.unique(stored.ids, return_index=True)[1])
-    uses = [(part._stored.ids[:, None] == stored.ids).astype(np.float64) for part in parts]
-    return stored, [u if p._mix is None else p._mix @ u for p, u in zip(parts, uses, strict=True)]

@@ -53,10 +53,11 @@ def make_attack(
     array([[-4.],
            [-4.]])
     """
+    f = count_of("f", f)
     spec, factory, timing = _resolve(spec)
     attack = build(factory, Attack, "forge", Context(seed))
     attack.rule = make_rule(gar, f, seed=seed) if isinstance(gar, str) else gar
-    adversary = Adversary(spec, attack, timing, count_of("f", f))
+    adversary = Adversary(spec, attack, timing, f)
     if adversary.searches_rule and gar is None:
         raise InputError(f"{spec} searches against a rule: pass gar=...")
     return adversary

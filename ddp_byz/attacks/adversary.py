@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from ddp_byz import seeds
-from ddp_byz.arrays import as_tensor, as_updates
+from ddp_byz.arrays import as_updates
 from ddp_byz.attacks.base import Attack, AttackBase, Corruption
 from ddp_byz.errors import InputError, check_range
 from ddp_byz.geometry import NonFinite
-from ddp_byz.parts import as_rows
+from ddp_byz.parts import as_rows, check_owner
 from ddp_byz.updates import Updates
 
 
@@ -73,12 +73,12 @@ class Adversary:
         return form.restore(sent.local(), self.f)
 
     def _own(self, honest: Updates, own: Any) -> Updates:
-        if own is None:
+        if own is None or not self.f:
             return honest.mean().repeat(self.f)
-        rows = torch.stack([as_tensor(row).flatten() for row in own])
-        if rows.shape != (self.f, honest.d):
-            raise InputError(f"own must hold {self.f} rows of {honest.d}, not {tuple(rows.shape)}.")
-        return honest.adopt(rows)
+        rows, _ = as_updates(own)
+        if (shape := (len(rows), rows.d)) != (self.f, honest.d):
+            raise InputError(f"own must hold {self.f} rows of {honest.d}, not {shape}.")
+        return honest.adopt(rows.local())
 
     def acting(self, attackers: np.ndarray) -> np.ndarray:
         """Those of the attackers who act in this step."""
@@ -114,7 +114,6 @@ class Adversary:
         return {"spec": self.spec, "step": self.context.step, **self.attack.state_dict(gather)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state["spec"] != self.spec:
-            raise InputError(f"This state is of the attack {state['spec']}, not of {self.spec}.")
+        check_owner(state, self.spec)
         self.context.step = state["step"]
         self.attack.load_state_dict(state)

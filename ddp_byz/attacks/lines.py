@@ -3,13 +3,14 @@
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from ddp_byz.attacks.base import Attack
 from ddp_byz.errors import BoundError
 from ddp_byz.updates import Updates
 
 GRID, REFINEMENTS = np.linspace(0, 1, 33), 4
-MARGIN = 0.999  # so that rounding the forged row does not carry it over the edge
+MARGIN = 0.001  # short of the edge, so that rounding the forged row does not carry it over
 
 
 class Line(NamedTuple):
@@ -50,6 +51,7 @@ class AgainstKrum(Attack):
 
     def farthest(self, honest: Updates, f: int, start: Updates, direction: Updates) -> float:
         """The largest gamma at which Krum picks one of f equal rows; else the nearest miss."""
+        f = min(f, len(honest) - 1)  # a run may have removed honest workers since `check`
         line, n = Line.of(honest, start, direction), len(honest) + f
         told = max(f, self.rule.f or 0) if self.rule else f
         neighbours = max(n - told - 2, f)
@@ -70,4 +72,4 @@ class AgainstKrum(Attack):
             leads = lead(gammas)
             best = np.flatnonzero(leads > 0)[-1] if leads.max() > 0 else leads.argmax()
             low, high = gammas[best], gammas[min(best + 1, len(GRID) - 1)]
-        return float(low * MARGIN)
+        return float(low * (1 - max(MARGIN, torch.finfo(honest.dtype).eps)))

@@ -28,14 +28,18 @@ class Mimic(Attack):
             raise BoundError(f"mimic:target must be an honest worker, below {n - f}.")
 
     def forge(self, honest: Updates, f: int) -> Updates:
-        if self.target is not None:
-            return honest[self.target]
-        workers, n = honest.workers, len(honest) + f
+        workers = honest.workers
         assert workers is not None
+        if self.target is not None:
+            return honest[(workers >= self.target).argmax()]  # the next, if it was removed
         if (seen := self.state.get("seen", 0)) < self.warmup:
             # The sum is the scatter of the workers' updates laid end to end.
-            summed = self.state.get("scatter", np.zeros((n, n)))
-            summed[workers[:, None], workers] += scatter(honest.squared_distances())
+            past = self.state.get("scatter", np.zeros((0, 0)))
+            n = max(len(past), workers.max() + 1)
+            summed = np.zeros((n, n))
+            summed[workers[:, None], workers] = scatter(honest.squared_distances())
+            summed[: len(past), : len(past)] += past
             _, offsets = top_variance(summed, np.full(n, 1 / n))
-            self.state = {"seen": seen + 1, "scatter": summed, "offsets": offsets}
-        return honest[self.state["offsets"][workers].argmax()]
+            # Workers not seen in the warm-up share a last place.
+            self.state = {"seen": seen + 1, "scatter": summed, "offsets": np.append(offsets, -1)}
+        return honest[self.state["offsets"].take(workers, mode="clip").argmax()]

@@ -75,10 +75,11 @@ class Optimal(Attack):
         fixed = honest.stack(start.repeat(f), mean)[order].sent_by(workers[order])
         moving = honest.zeros().repeat(len(honest)).stack(step.repeat(f))[order]
         fixed, moving = fixed.aligned_with(moving)
+        told = rule.largest_f(len(workers)) or 0  # a run may have removed workers
 
         @cache
         def harm(exponent: float) -> float:
-            return rule.trial(fixed + 2**exponent * moving).distances_to(mean)[0]
+            return rule.trial(fixed + 2**exponent * moving, told).distances_to(mean)[0]
 
         best, stride = float(max(range(-4, 7), key=harm)), 0.5
         while harm.cache_info().currsize < self.trials:

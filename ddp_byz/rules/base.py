@@ -17,6 +17,7 @@ class Stage(Part):
     # For rules whose definition lets one enormous row through: see `Pipeline`.
     drops_giants: ClassVar[bool] = False
     needs_reference: ClassVar[bool] = False
+    depends_on_scale: bool = False  # it has a radius, or compares steps
 
     def fewest_rows(self, f: int) -> int:
         return 2 * f + 1
@@ -33,6 +34,9 @@ class Stage(Part):
 
 class Rule(Stage):
     """`aggregate(updates, f)` turns n rows, of which at most f are forged, into one."""
+
+    def rows_after(self, n: int) -> int:
+        return 1
 
 
 class PreAggregator(Stage):

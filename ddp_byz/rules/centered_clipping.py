@@ -14,6 +14,7 @@ class CenteredClipping(Rule):
     tau: float = 10.0
     iterations: int = 3
     uses_f = False
+    depends_on_scale = True
 
     def __post_init__(self) -> None:
         check_range("centered_clipping:tau", self.tau, above=0)

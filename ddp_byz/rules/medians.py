@@ -4,6 +4,7 @@ Pillutla, Kakade and Harchaoui 2022 (smoothed Weiszfeld); "A Seesaw Model Attack
 Distributed Learning" (the cosine variant, which it names and we define).
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,25 +31,36 @@ def medoid(updates: Updates) -> int:
 
 
 def geometric_median(updates: Updates, nu: float = 0.0) -> Updates:
-    """Weiszfeld's iteration to convergence, on the rows' weights alone."""
+    """Weiszfeld's iteration to convergence, on the rows' weights alone.
+
+    It crawls when the minimum is on or near a row, which can only be the medoid. So each step
+    bounds the other distances by squares, as Weiszfeld does, but keeps the medoid's exact.
+    """
     start = medoid(updates)
     products = updates.inner_products(about=start)
     squares = np.maximum(products.diagonal(), 0)
-    # The iteration crawls towards a minimum that lies on a row, so test the only candidate.
     apart = squares > 0
-    pull = apart / np.sqrt(squares + TINY)
-    if not nu and pull @ products @ pull < (1 - TOLERANCE) * np.count_nonzero(~apart) ** 2:
+    copies = len(apart) - np.count_nonzero(apart)
+    pulls = apart / np.sqrt(squares + TINY)
+    if not apart.any() or (not nu and pulls @ products @ pulls < (1 - TOLERANCE) * copies**2):
         return updates[start]
     nearest = squares <= np.sort(squares)[len(squares) // 2]
     floor = max(nu**2, 1e-24 * squares[nearest].max(), TINY)
-    weights = nearest / nearest.sum()
+    # The point is the medoid plus `step * pulls` on the rows' offsets from it.
+    pulls, step = 1.0 * nearest, 1 / np.count_nonzero(nearest)
+    along = products @ pulls
+    force = math.sqrt(max(pulls @ along, TINY))
     for _ in range(MOST_ITERATIONS // 5):
         for _ in range(5):
-            before, along = weights, products @ weights
-            weights = np.maximum(squares - 2 * along + weights @ along, floor) ** -0.5
-            weights /= weights.sum()
-        if (np.abs(weights - before) <= TOLERANCE * weights).all():
+            gaps = squares - 2 * step * along + (step * force) ** 2
+            before, pulls = pulls, apart / np.sqrt(np.maximum(gaps, floor))
+            along, total = products @ pulls, pulls.sum()
+            force = math.sqrt(max(pulls @ along, TINY))
+            step = max((1 - copies / force) / total, nu / (nu * total + copies))
+        if (np.abs(pulls - before) <= TOLERANCE * pulls).all():
             break
+    weights = step * pulls
+    weights[~apart] = (1 - weights.sum()) / copies
     return weights @ updates
 
 
@@ -72,6 +84,7 @@ class GeometricMedian(Rule):
     def __post_init__(self) -> None:
         check_range("geometric_median:iterations", self.iterations, at_least=1)
         check_range("geometric_median:nu", self.nu, at_least=0)
+        self.depends_on_scale = self.nu > 0
 
     def aggregate(self, updates: Updates, f: int) -> Updates:
         if self.iterations is None:

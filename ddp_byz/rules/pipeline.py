@@ -9,8 +9,8 @@ import torch
 from ddp_byz.arrays import as_tensor, as_updates
 from ddp_byz.errors import BoundError, InputError
 from ddp_byz.geometry import NonFinite
-from ddp_byz.parts import Context, as_rows
-from ddp_byz.rules.base import Stage, lowest
+from ddp_byz.parts import Context, as_rows, check_owner
+from ddp_byz.rules.base import Rule, Stage, lowest
 from ddp_byz.updates import Updates
 
 GIANT = 100  # times the median norm
@@ -18,7 +18,7 @@ GIANT = 100  # times the median norm
 
 class Aggregate(NamedTuple):
     row: Updates
-    values: torch.Tensor  # this process's columns, of shape (1, width)
+    values: torch.Tensor  # of shape (1, d)
 
 
 class Pipeline:
@@ -27,6 +27,7 @@ class Pipeline:
     def __init__(self, spec: str, stages: Sequence[Stage], f: int | None, context: Context) -> None:
         self.spec, self.stages, self.f, self.context = spec, stages, f, context
         self.uses_f = any(stage.uses_f for stage in stages)
+        self.depends_on_scale = any(stage.depends_on_scale for stage in stages)
         self.needs_reference = stages[-1].needs_reference
         if f is None and self.uses_f:
             raise InputError(f"{spec} needs f, the number of rows that may be forged: pass f=...")
@@ -71,13 +72,21 @@ class Pipeline:
             return f
         return None
 
-    def apply(self, updates: Updates, f: int | None = None) -> Aggregate:
-        """One step of the rule, whose state moves on unless it was overwhelmed."""
+    def apply(
+        self,
+        updates: Updates,
+        f: int | None = None,
+        deliver: Callable[[Updates], torch.Tensor] = Updates.local,
+    ) -> Aggregate:
+        """One step of the rule, whose state moves on unless it was overwhelmed.
+
+        `deliver` computes the result's values, wherever the caller wants them.
+        """
         row = self._run(updates, f)
         if row is None:
             row = updates.full(torch.nan)
-            return Aggregate(row, row.local())
-        values = row.local()
+            return Aggregate(row, deliver(row))
+        values = deliver(row)
         for stage in self.stages:
             stage.keep_state({row: values})
         return Aggregate(row, values)
@@ -97,7 +106,7 @@ class Pipeline:
                 try:
                     keep = _without_giants(updates, spare) if stage.drops_giants else None
                     if keep is None:
-                        updates = as_rows(stage.aggregate(updates, f), updates, stage)
+                        updates = _checked_rows(stage.aggregate(updates, f), updates, stage)
                         break
                 except NonFinite as error:
                     keep = np.flatnonzero(~updates.spoilt_by(error))
@@ -105,8 +114,6 @@ class Pipeline:
                 if not 0 < dropped <= spare or not len(keep):
                     return None
                 updates, f, spare = updates[keep], max(0, f - dropped), spare - dropped
-        if len(updates) != 1:
-            raise InputError(f"{self.spec} returned {len(updates)} rows; a rule must return one.")
         return updates
 
     def state_dict(
@@ -116,17 +123,25 @@ class Pipeline:
         return {"spec": self.spec, "step": self.context.step, "stages": stages}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state["spec"] != self.spec:
-            raise InputError(f"This state is of the rule {state['spec']}, not of {self.spec}.")
+        check_owner(state, self.spec)
         self.context.step = state["step"]
         for stage, saved in zip(self.stages, state["stages"], strict=True):
             stage.load_state_dict(saved)
 
 
+def _checked_rows(result: Any, updates: Updates, stage: Stage) -> Updates:
+    """The next stage's bound was checked for `rows_after` rows, so there must be that many."""
+    rows, promised = as_rows(result, updates, stage), stage.rows_after(len(updates))
+    if len(rows) != promised:
+        why = "a rule returns" if isinstance(stage, Rule) else "its rows_after(n) is"
+        raise InputError(f"{type(stage).__name__} returned {len(rows)} rows, but {why} {promised}.")
+    return rows
+
+
 def _without_giants(updates: Updates, spare: int) -> np.ndarray | None:
     """The rows to keep if some are enormous beside the median row, and can be spared."""
     norms = updates.norms()
-    giants = min(spare, np.count_nonzero(norms > GIANT * np.sort(norms)[len(norms) // 2]))
+    giants = min(spare, int(np.count_nonzero(norms > GIANT * np.sort(norms)[len(norms) // 2])))
     return lowest(norms, len(norms) - giants) if giants else None
 
 

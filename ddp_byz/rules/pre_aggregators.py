@@ -50,6 +50,7 @@ class Clip(PreAggregator):
 
     radius: float = 1.0
     uses_f = False
+    depends_on_scale = True
 
     def __post_init__(self) -> None:
         check_range("clip:radius", self.radius, above=0)

@@ -29,10 +29,12 @@ class SubsetRule(Rule):
     most_subsets: ClassVar[int]
 
     def check(self, n: int, f: int) -> None:
-        if math.comb(n, f) > self.most_subsets:
+        # Past 32 rows, each subset's own n x n work would make the same count take hours.
+        limit = self.most_subsets * 32**2 // max(n, 32) ** 2
+        if math.comb(n, f) > limit:
             raise BoundError(
                 f"{type(self).__name__.lower()} with n = {n} and f = {f} must try more subsets "
-                f"than its limit of {self.most_subsets:,}. Use caf, which scales."
+                f"than its limit of {limit:,}. Use caf, which scales."
             )
 
 

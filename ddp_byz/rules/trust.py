@@ -36,7 +36,8 @@ class FLTrust(CosineRule):
 class FoolsGold(CosineRule):
     """Weights that fall as workers' summed histories grow alike. Made for sybils only."""
 
-    drops_giants = True
+    drops_giants = accumulates = True
+    depends_on_scale = True
 
     def aggregate(self, updates: Updates, f: int) -> Updates:
         products = self._histories(updates).inner_products()

@@ -1,0 +1,146 @@
+"""The algebra of `Updates`: weighted sums of stored rows, which never touch the data."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from ddp_byz.geometry import NonFinite
+from ddp_byz.storage import Storage, Stored, union
+
+Weights = np.ndarray | Sequence[float]
+
+
+class Sums:
+    """The rows `mix @ stored`, or the stored rows themselves where there is no mix."""
+
+    __slots__ = ("_computed", "_mix", "_storage", "_stored", "workers")
+    __array_ufunc__ = None  # so that `array @ updates` and `array * updates` come here
+
+    def __init__(
+        self,
+        storage: Storage,
+        stored: Stored,
+        mix: np.ndarray | None = None,
+        workers: np.ndarray | None = None,
+    ) -> None:
+        self._storage, self._stored, self._mix = storage, stored, mix
+        self._computed: torch.Tensor | None = None  # these rows, if no one else holds them
+        self.workers = workers  # whose each row is; None where rows have no one owner
+
+    def __len__(self) -> int:
+        return len(self._stored.ids if self._mix is None else self._mix)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(n={len(self)}, d={self.d})"
+
+    @property
+    def d(self) -> int:
+        return self._storage.shard.d
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._storage.dtype
+
+    def __getitem__(self, index: Any) -> Self:
+        if not isinstance(index, slice):
+            index = np.array(index, ndmin=1)
+            index = index if len(index) else slice(0)  # an empty list becomes an array of floats
+        workers = None if self.workers is None else self.workers[index]
+        if self._mix is None:
+            return self._like(self._stored.take(index), None, workers)
+        return self._like(self._stored, self._mix[index], workers)
+
+    def __rmatmul__(self, weights: Weights) -> Self:
+        weights = np.array(weights, dtype=np.float64, ndmin=2)
+        if weights.shape[1] != len(self):
+            raise ValueError(f"{len(self)} rows cannot take weights of shape {weights.shape}.")
+        mix = weights if self._mix is None else weights @ self._mix
+        return self._like(self._stored, mix)
+
+    def __mul__(self, factor: float | Weights) -> Self:
+        """Scale by one number, or by one for each row."""
+        mix = np.asarray(factor).reshape(-1, 1) * self._weights()
+        return self._like(self._stored, mix, self._workers_if(len(mix)))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: float | Weights) -> Self:
+        return self * (1 / np.asarray(divisor))
+
+    def __neg__(self) -> Self:
+        return self * -1.0
+
+    def __add__(self, other: Self) -> Self:
+        """Row by row; a single row is added to all."""
+        stored, (mine, theirs) = _on_common_rows([self, other])
+        mix = mine + theirs
+        return self._like(stored, mix, self._workers_if(len(mix)))
+
+    def __sub__(self, other: Self) -> Self:
+        return self + -other
+
+    def mean(self, weights: Weights | None = None) -> Self:
+        if weights is None:
+            return np.full(len(self), 1 / len(self)) @ self
+        return np.divide(weights, np.sum(weights)) @ self
+
+    def zeros(self) -> Self:
+        """One row of zeros."""
+        return np.zeros(len(self)) @ self
+
+    def repeat(self, times: int) -> Self:
+        return self[np.arange(len(self)).repeat(times)]
+
+    def stack(self, *below: Self) -> Self:
+        parts = [self, *below]
+        if all(part._mix is None for part in parts):
+            return self._like(self._stored_with(*below))
+        stored, mixes = _on_common_rows(parts)
+        return self._like(stored, np.concatenate(mixes))
+
+    def aligned_with(self, other: Self) -> tuple[Self, Self]:
+        """Both, as sums of the same stored rows: quicker to add, if that is done many times."""
+        stored, (mine, theirs) = _on_common_rows([self, other])
+        return self._like(stored, mine, self.workers), self._like(stored, theirs)
+
+    def sent_by(self, workers: np.ndarray | None) -> Self:
+        return self._like(self._stored, self._mix, workers)
+
+    def weights_on(self, rows: Self) -> np.ndarray | None:
+        """This row's weight on each of the given stored rows; None if it is no sum of them."""
+        uses = self._stored.ids[:, None] == rows._stored.ids
+        return self._weights()[0] @ uses if uses.any() else None
+
+    def spoilt_by(self, error: NonFinite) -> np.ndarray:
+        """Which rows draw on the stored rows that were found not to be finite."""
+        spoilt = np.isin(self._stored.ids, error.ids)
+        return spoilt if self._mix is None else (self._mix != 0) @ spoilt
+
+    def _like(
+        self, stored: Stored, mix: np.ndarray | None = None, workers: np.ndarray | None = None
+    ) -> Self:
+        return type(self)(self._storage, stored, mix, workers)
+
+    def _stored_with(self, *others: "Sums") -> Stored:
+        if any(other._storage is not self._storage for other in others):
+            raise ValueError("These updates come from different steps or columns, and do not mix.")
+        return union([self._stored, *(other._stored for other in others)])
+
+    def _weights(self) -> np.ndarray:
+        return np.eye(len(self)) if self._mix is None else self._mix
+
+    def _workers_if(self, count: int) -> np.ndarray | None:
+        return self.workers if count == len(self) else None
+
+
+def _on_common_rows(parts: Sequence[Sums]) -> tuple[Stored, list[np.ndarray]]:
+    """The stored rows that the parts use, each once, and each part's weights on them."""
+    first = parts[0]
+    if all(part._stored is first._stored for part in parts):
+        return first._stored, [part._weights() for part in parts]
+    stored = first._stored_with(*parts[1:])
+    stored = stored.take(np.unique(stored.ids, return_index=True)[1])
+    uses = [(part._stored.ids[:, None] == stored.ids).astype(np.float64) for part in parts]
+    return stored, [u if p._mix is None else p._mix @ u for p, u in zip(parts, uses, strict=True)]
