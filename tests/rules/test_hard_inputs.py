@@ -113,6 +113,23 @@ def test_geometric_median_under_enormous_attackers(size, colluding, device):
     assert_close(run("geometric_median", x, 4, device), definitions.geometric_median(x), 1e-6)
 
 
+@pytest.mark.parametrize("excess", [0.1, 1e-3, 1e-5, 1e-7, -1e-7])
+def test_geometric_median_very_near_a_row(excess):
+    """The Fermat point of a triangle whose widest angle is all but 120 degrees."""
+    width = (1 + excess) / 2
+    height = np.sqrt(1 - width**2)
+    result = aggregate([[0, 0], [width, height], [width, -height]], "geometric_median")
+    np.testing.assert_allclose(result, [max(0, width - height / 3**0.5), 0], atol=1e-10)
+
+
+@pytest.mark.parametrize("nu", [0.1, 5, 100])
+def test_smoothed_geometric_median(nu):
+    x = sample(11, 67)
+    x[:4] = x[4:].mean(0)
+    right = definitions.geometric_median(x, nu=nu)
+    assert_close(aggregate(x, f"geometric_median:nu={nu}"), right, 1e-8)
+
+
 @pytest.mark.parametrize("spec", without(*WITH_RADIUS, FROM_ZERO))
 @pytest.mark.parametrize("scale", [2.0**-20, 2.0**20, 2.0**-100, 2.0**100])
 def test_rules_without_a_radius_scale_with_the_rows(spec, scale, device):
