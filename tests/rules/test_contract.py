@@ -104,6 +104,16 @@ def test_foolsgold_compares_summed_histories(n, device):
         history = history + x
 
 
+def test_foolsgold_keeps_the_history_of_a_worker_that_it_drops(device):
+    rule, history = make_rule("foolsgold"), np.zeros((11, 67))
+    for seed, dropped in enumerate([[10], [], [3], [10], []]):
+        x, kept = sample(11, 67, seed), np.delete(np.arange(11), dropped)
+        x[dropped] = np.nan
+        right = definitions.foolsgold(x[kept], history=history[kept])
+        assert_close(rule(torch.tensor(x, device=device)).cpu().numpy(), right, 1e-12)
+        history[kept] += x[kept]
+
+
 @pytest.mark.parametrize("spec", ["bucketing+krum", "dnc:coordinates=40", "signguard"])
 def test_random_rules_draw_anew_at_each_step(spec, device):
     rule, x = make_rule(spec, 3), sample(19, 203)
