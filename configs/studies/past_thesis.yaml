@@ -1,6 +1,7 @@
 # Cases that the thesis does not try, with the defence's defaults unchanged.
 mode: hierarchical
 defense: belief
+device: cpu  # the mlp's runs share cores better than a GPU
 
 grid:
   # Attacks that are harder to see, that start late, or that act half the time.
@@ -17,7 +18,7 @@ grid:
   - {partition: iid, attack: "sign_flip:of=delta", seed: *seeds}
 
   # Another model, and other data.
-  - {model: cnn, attack: sign_flip, seed: *seeds}
+  - {model: cnn, device: auto, attack: sign_flip, seed: *seeds}
   - {dataset: fashion_mnist, attack: sign_flip, seed: *seeds}
 
   # Few clients, in pairs.

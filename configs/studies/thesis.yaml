@@ -3,15 +3,15 @@ mode: hierarchical
 eval_every: 5
 
 grid:
-  # Clean training: the curves' reference.
   - cohort_size: &sizes [2, 4, 6, 2-6]
-    attack: none
-    defense: [none, belief]
-    seed: &seeds [0, 1, 2, 3, 4]
-
-  - cohort_size: *sizes
     attack: [sign_flip, noise, backdoor]
     defense: [none, drop, scoring, bayesian, belief]
+    seed: &seeds [0, 1, 2, 3, 4]
+
+  # Clean training: the curves' reference.
+  - cohort_size: *sizes
+    attack: none
+    defense: [none, belief]
     seed: *seeds
 
   # Does belief remove anyone when no one attacks?

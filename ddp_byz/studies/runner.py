@@ -26,7 +26,7 @@ def serve(pipe: Connection) -> None:
 
 def attempt(cell: Cell, out: Path, gpu: int | None, keep: bool) -> None:
     try:
-        if gpu is not None:
+        if gpu is not None and cell.config.device != "cpu":
             torch.cuda.set_device(gpu)
         run(cell.config, cell.folder(out), resume=True, quiet=True)
     except Stopped:

@@ -15,6 +15,8 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from ddp_byz.errors import InputError, Stopped, check_range
 from ddp_byz.studies.plan import Cell, write_plan
 from ddp_byz.studies.pool import run_here
+from ddp_byz.training.calibration import CLEAN
+from ddp_byz.training.config import Config
 
 
 def sweep(
@@ -62,8 +64,20 @@ def survey(cells: Sequence[Cell], out: Path) -> list[Cell]:
     )
     for refusal in dict.fromkeys(refusals):
         print(f"Not applicable: {refusal}")
-    # A sweep that is cut short then has whole tables, of fewer seeds.
-    return sorted(pending, key=lambda cell: cell.config.seed)
+    return _in_order(pending)
+
+
+def _in_order(cells: Sequence[Cell]) -> list[Cell]:
+    """By seed, so that a sweep that is cut short has whole tables.
+
+    Before those comes one run for each calibration, or many jobs would make the same one at once.
+    """
+    cells = sorted(cells, key=lambda cell: cell.config.seed)
+    calibrators: dict[Config, Cell] = {}
+    for cell in cells:
+        if cell.config.mode == "hierarchical" and cell.config.defense != "none":
+            calibrators.setdefault(Config(**vars(cell.config) | CLEAN), cell)
+    return list(dict.fromkeys([*calibrators.values(), *cells]))
 
 
 def _executor(cluster: str | None, resources: Mapping[str, Any]) -> Callable[..., None]:

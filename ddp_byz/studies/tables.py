@@ -81,7 +81,10 @@ def removals(runs: Sequence[Run]) -> Table:
     groups: dict[tuple[str, ...], Repeats] = defaultdict(Repeats)
     for run in runs:
         groups[tuple(str(getattr(run.config, key)) for key in keys)].runs.append(run)
-    rows = [[*labels, *_removal_figures(cell)] for labels, cell in groups.items()]
+    # Like rows go together, even if they come from different grids.
+    columns = [list(dict.fromkeys(column)) for column in zip(*groups, strict=True)]
+    order = sorted(groups, key=lambda labels: list(map(list.index, columns, labels)))
+    rows = [[*labels, *_removal_figures(groups[labels])] for labels in order]
     header = [*keys, "runs", "attackers removed", "honest removed", "rounds"]
     header += ["accuracy (%)", "backdoor success (%)"]
     title = "Removals: mean (range); rounds until the last attacker went: median (range)"

@@ -12,7 +12,7 @@ import pytest
 from ddp_byz.errors import InputError
 from ddp_byz.studies.grid import read_grid
 from ddp_byz.studies.results import read_runs
-from ddp_byz.studies.sweeping import sweep
+from ddp_byz.studies.sweeping import survey, sweep
 from ddp_byz.training.run import run
 
 TINY = """
@@ -95,6 +95,19 @@ def test_a_cluster_job_runs_its_share_and_reports_its_failures(write, tmp_path):
     out, cells = tmp_path / "out", read_grid(write("{model: [study_parts.raises, logistic]}"))
     assert sweep(cells, out, jobs=1, cluster="local", resources={"timeout_min": 5}) == cells[:1]
     assert [r.status for r in read_runs(out)] == ["failed", "finished"]
+
+
+def test_each_calibration_is_made_first_and_then_seeds_go_in_order(write, tmp_path):
+    path = write("{mode: hierarchical, defense: [none, drop, belief], seed: [1, 0]}")
+    order = [(cell.config.defense, cell.config.seed) for cell in survey(read_grid(path), tmp_path)]
+    assert order == [
+        ("drop", 0),
+        ("drop", 1),
+        ("none", 0),
+        ("belief", 0),
+        ("none", 1),
+        ("belief", 1),
+    ]
 
 
 def test_bad_requests_are_refused_before_anything_runs(write, tmp_path):
