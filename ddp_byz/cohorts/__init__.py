@@ -2,7 +2,7 @@
 
 from ddp_byz.cohorts.calibration import calibrated
 from ddp_byz.cohorts.defense import Defense, Population
-from ddp_byz.cohorts.detector import DETECTORS, Detector, Scorer, make_detector
+from ddp_byz.cohorts.detector import DETECTORS, Detector, Scorer, find_detector, make_detector
 from ddp_byz.cohorts.rounds import CleanRun, Findings, Round
 from ddp_byz.cohorts.server import DEFENSES, Server, Verdict, make_defense
 from ddp_byz.cohorts.shuffle import CohortSizes, draw_cohorts
@@ -22,6 +22,7 @@ __all__ = [
     "Verdict",
     "calibrated",
     "draw_cohorts",
+    "find_detector",
     "make_defense",
     "make_detector",
 ]

@@ -1,7 +1,7 @@
 """The detector: a scorer of cohorts, the gate on its losses, and the alignment score."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,7 +16,7 @@ from ddp_byz.cohorts.vae import VAE
 from ddp_byz.errors import InputError
 
 DETECTORS: specs.Table = {"vae": VAE}
-FORMAT_VERSION = 2  # of a calibration: raise it with any change to what one holds or means
+FORMAT_VERSION = 3  # of a calibration: raise it with any change to what one holds or means
 
 
 class Scorer(Protocol):
@@ -113,17 +113,21 @@ class Detector:
         self.alignment.load_state_dict(state["alignment"])
 
 
-def make_detector(spec: str, model: nn.Module) -> Detector:
-    """Any detector's spec also takes `calibration=PATH`, a saved calibration to use."""
+def find_detector(spec: str) -> Callable[[nn.Module], Detector]:
+    """Check a spec without a model. Any detector takes `calibration=PATH`, a saved calibration."""
     name, options = specs.parse(spec)
     file = options.pop("calibration", None)
     spec = specs.canonical(str(specs.Spec(name, options)))
-    scorer = specs.resolve(spec, DETECTORS, "detector", given=["model"])(model)
-    if not hasattr(scorer, "score"):
-        raise InputError(f"The detector {name} needs a method score(round).")
-    if hasattr(scorer, "fit") and not hasattr(scorer, "load_state_dict"):
-        raise InputError(f"The detector {name} has fit, so it needs state_dict, load_state_dict.")
-    return Detector(scorer, spec, model, file)
+    build = specs.resolve(spec, DETECTORS, "detector", given=["model"])
+    learns = hasattr(build.func, "fit")
+    for method in ("score", "state_dict", "load_state_dict") if learns else ("score",):
+        if not hasattr(build.func, method):
+            raise InputError(f"The detector {name} must be a class with a method {method}.")
+    return lambda model: Detector(build(model), spec, model, file)
+
+
+def make_detector(spec: str, model: nn.Module) -> Detector:
+    return find_detector(spec)(model)
 
 
 def _finite(rounds: Iterator[Round]) -> Iterator[Round]:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 RIDGE = 0.02  # an honest client's noise variance, over that of a vague prior on its alignment
-PRIOR_ODDS = 0.1
+PSEUDO_CLIENTS = 1, 10  # reversed and honest, for the prior odds
 HONEST_SPREAD, REVERSED_SPREAD = 0.4, 0.7  # of clients' alignments, about 1 and about -1
 GRID = np.arange(0.025, 3, 0.05)[:, None]
 MIN_FREEDOM = 5  # spare cohorts, from which the noise is estimated
@@ -42,4 +42,6 @@ def log_odds(members: np.ndarray, alignment: np.ndarray) -> tuple[np.ndarray, np
         fit = -(freedom + 1) / 2 * np.log1p((own - sign * GRID) ** 2 / squares)
         return np.logaddexp.reduce(fit + np.log(prior / prior.sum()))
 
-    return np.log(PRIOR_ODDS) + evidence(-1, REVERSED_SPREAD) - evidence(1, HONEST_SPREAD), own
+    ratio = evidence(-1, REVERSED_SPREAD) - evidence(1, HONEST_SPREAD)
+    reversing, honest = np.add(PSEUDO_CLIENTS, [np.sum(ratio > 0), np.sum(ratio <= 0)])
+    return ratio + np.log(reversing / honest), own

@@ -54,7 +54,8 @@ class Spectrum:
             entries = len(layer["rows"]) * len(covariance)
             bands = min(BANDS, len(covariance), entries // BAND_ENTRIES[bool(floors)])
             layer["probes"] = _probes(covariance / level, max(1, bands), generator).float()
-            floors.append((FLOOR * level).expand(layer["probes"].shape[1] + 2))
+            # A sum is one draw, not a mean of many, so its floor is higher.
+            floors.append(level * torch.tensor([FLOOR] * (layer["probes"].shape[1] + 1) + [1]))
         self.floor = torch.cat(floors).float()
 
     def energies(self, means: Tensor) -> Tensor:
