@@ -148,7 +148,6 @@ class ShardedExchange(Exchange):
         placement = self.placement
         self.inbox = like.new_empty(placement.workers, shard.stop - shard.start)
         self._slices = like.new_zeros(self.ranks.size, shard.step)
-        self._own_slice = like.new_zeros(shard.step)
         self.result = self._slices.view(-1)[: len(like)]
         # Every rank's first row arrives first, then every second row: so none needs repacking.
         turns = np.arange(placement.workers) - placement.starts[placement.hosts]
@@ -169,9 +168,9 @@ class ShardedExchange(Exchange):
         return self.decide(self._updates()[workers])
 
     def _deliver(self, row: Updates) -> torch.Tensor:
-        row.local(self._own_slice[None, : self.inbox.shape[1]])
+        row.local(self.result[None, self.shard.start : self.shard.stop])
         self.lap("rule")
-        self.ranks.all_gather(self._own_slice, self._slices.view(-1))
+        self.ranks.complete(self._slices)
         self.lap("exchange")
         return self.result[None]
 

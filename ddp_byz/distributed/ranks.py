@@ -1,5 +1,6 @@
 """The collectives that the exchanges need. With one process and no group, they do nothing."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -58,13 +59,26 @@ class Ranks:
             self.bytes_sent += self.is_root * (self.size - 1) * tensor.nbytes
         return tensor
 
-    def all_gather(self, own: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
-        """Every rank's flat tensor, all of one length, end to end."""
-        out = own.new_empty(self.size * len(own)) if out is None else out
-        gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed in torch
-        gather(out, own, group=self.group)
+    def all_gather(self, own: torch.Tensor) -> torch.Tensor:
+        """Every rank's flat tensor, all of one length, as the rows of a matrix."""
+        slices = own.new_empty(self.size, len(own))
+        slices[self.rank] = own
+        return self.complete(slices)
+
+    def complete(self, slices: torch.Tensor) -> torch.Tensor:
+        """Fill in the other ranks' rows of a matrix in which each rank has written its own."""
+        own = slices[self.rank]
+        if self.backend == "gloo" and len(own) > FEW_VALUES:
+            # Gloo's all-gather works through a copy, and takes three times as long.
+            send = functools.partial(dist.broadcast, group=self.group, async_op=True)
+            for work in [send(row, group_src=rank) for rank, row in enumerate(slices)]:
+                work.wait()
+        else:
+            # torch is renaming it.
+            gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+            gather(slices.view(-1), own, group=self.group)
         self.bytes_sent += (self.size - 1) * own.nbytes
-        return out
+        return slices
 
     def sum(self, partial: np.ndarray) -> np.ndarray:
         """Added in the ranks' order. An all-reduce varies it by entry, which would break ties."""
@@ -79,7 +93,7 @@ class Ranks:
         runs, received = [len(values) // self.size] * self.size, torch.empty_like(values)
         self.all_to_all(received, values, runs, runs)
         total = self.all_gather(_in_order(received, self.size))
-        return total[: partial.size].cpu().numpy().reshape(partial.shape)
+        return total.view(-1)[: partial.size].cpu().numpy().reshape(partial.shape)
 
     def share(self, value: T, source: int = 0) -> T:
         """One rank's Python object, on all."""

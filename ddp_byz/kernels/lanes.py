@@ -16,7 +16,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 # Numba has no 16-bit floats, so two integer types stand for them.
-KINDS = {
+KINDS: dict[torch.dtype, np.generic] = {
     torch.float64: np.float64(0),
     torch.float32: np.float32(0),
     torch.float16: np.int16(0),
@@ -51,7 +51,7 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, vector.llvm)
 
 
-def _instruction(result: Callable[..., types.Type | None]) -> Callable[..., Any]:
+def _instruction(result: Callable[..., types.Type]) -> Callable[..., Any]:
     """Make `emit(builder, signature, *values)` callable from kernels; `result` gives its type."""
 
     def wrap(emit: Callable[..., Any]) -> Any:

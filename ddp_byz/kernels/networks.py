@@ -31,4 +31,4 @@ def network(n: int, window: range | None = None) -> np.ndarray:
                 inside[i] = inside[j] = None
                 needed.append((i, j))
         pairs = needed[::-1]
-    return np.array(pairs, dtype=np.uint32).reshape(-1, 2)
+    return np.array(pairs, dtype=np.int32).reshape(-1, 2)

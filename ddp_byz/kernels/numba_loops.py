@@ -128,7 +128,7 @@ def order_mean(
         for i in range(n if nearest else 0):
             write(unsorted, i * TILE, None, working, _at(ranked, i, working))
         for k in range(len(network)):
-            i, j = np.int64(network[k, 0]), np.int64(network[k, 1])
+            i, j = network[k, 0], network[k, 1]
             a, b = _at(ranked, i, working), _at(ranked, j, working)
             write(ranked, i * TILE, None, working, minimum(a, b))
             write(ranked, j * TILE, None, working, maximum(b, a))

@@ -11,7 +11,10 @@ CHUNK_VALUES = 1 << 21
 
 
 def combine(rows: Rows, mix: np.ndarray, out: torch.Tensor) -> None:
-    """`out = mix @ rows`. A row of zero weight is not read, so it may hold NaN."""
+    """`out = mix @ rows`. A row of zero weight is not read, so it may hold NaN.
+
+    A row of `out` may be among the rows, if no other row of `out` has weight on it.
+    """
     for columns, values in _chunks(rows, mix):
         out[:, columns] = values
 

@@ -5,6 +5,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+# Larger blocks come fresh from the system each time, and faulting them in page by page costs
+# more than the kernel that fills them. NumPy, unlike torch, asks for huge pages.
+HUGE_PAGES_FROM = 1 << 24
+
 
 class Rows(NamedTuple):
     """A table of addresses, so that subsets, lists and stacks of rows need no copy."""
@@ -35,6 +39,11 @@ class Rows(NamedTuple):
         return Rows(addresses_of(matrix), (matrix,), len(columns), self.dtype, self.device)
 
     def empty(self, count: int) -> torch.Tensor:
+        size = count * self.width * self.dtype.itemsize
+        if size >= HUGE_PAGES_FROM and self.device.type == "cpu":
+            memory = np.empty(size + 64, np.uint8)
+            start = -memory.ctypes.data % 64
+            return torch.from_numpy(memory[start : start + size]).view(self.dtype).view(count, -1)
         return torch.empty(count, self.width, dtype=self.dtype, device=self.device)
 
     def terms(self, mix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

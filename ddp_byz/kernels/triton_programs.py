@@ -1,5 +1,5 @@
 # ruff: noqa: RUF005  (Triton cannot unpack tuples with *)
-# mypy: disable-error-code="no-untyped-def,arg-type"
+# mypy: disable-error-code="no-untyped-def,assignment,var-annotated,annotation-unchecked"
 """The GPU kernels' programs.
 
 Memory is passed as plain 64-bit addresses, so one compilation serves every d and alignment.
@@ -35,12 +35,12 @@ def _read(table, entry, columns, mask, KIND: tl.constexpr):
     """Columns of the row that an entry of the table names, in float32 or wider."""
     row = _at(tl.load(_at(table, tl.int64) + entry), KIND)
     values = tl.load(row + columns, mask=mask, other=0.0)
-    return values if KIND == tl.float64 else values.to(tl.float32)
+    return values if tl.float64 == KIND else values.to(tl.float32)
 
 
 @triton.jit
 def _write(address, columns, values, mask, KIND: tl.constexpr):
-    if KIND != tl.float64:
+    if tl.float64 != KIND:
         values = values.to(tl.float32)
     tl.store(_at(address, KIND) + columns, values.to(KIND), mask=mask)
 
@@ -126,7 +126,7 @@ def order_mean_by_network(
     columns = _block(tl.program_id(0), BLOCK)
     inside = columns < d
     if MIXED:
-        values = (tl.zeros([BLOCK], tl.float64 if KIND == tl.float64 else tl.float32),) * N
+        values = (tl.zeros([BLOCK], tl.float64 if tl.float64 == KIND else tl.float32),) * N
         for k in range(terms):
             sums = ()
             for i in tl.static_range(N):
@@ -193,7 +193,7 @@ def order_mean_by_selection(
     columns, i = _block(tl.program_id(0), BLOCK), tl.arange(0, HEIGHT)[:, None]
     row, inside = tl.minimum(i, n - 1), (columns < d)[None, :]
     if MIXED:
-        values = tl.zeros([HEIGHT, BLOCK], tl.float64 if KIND == tl.float64 else tl.float32)
+        values = tl.zeros([HEIGHT, BLOCK], tl.float64 if tl.float64 == KIND else tl.float32)
         for k in range(terms):
             term, weight = _term(table, n * terms, row * terms + k, columns[None, :], inside, KIND)
             values += term * weight.to(term.dtype)

@@ -85,8 +85,8 @@ class Config:
         if settings.get("mode") == "hierarchical":
             length = {"steps": None} if "epochs" in settings else {}
             settings = HIERARCHICAL_DEFAULTS | length | settings
-        spelt = {key: specs.canonical(settings[key]) for key in SPECS if key in settings}
-        return cls(**settings | spelt)
+        settings |= {key: specs.canonical(settings[key]) for key in SPECS if key in settings}
+        return cls(**settings)
 
     def __post_init__(self) -> None:
         check_range("--workers", self.workers, at_least=1, at_most=MAX_WORKERS)

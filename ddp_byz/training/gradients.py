@@ -1,17 +1,19 @@
 """Gradients of a group of workers: all at once by `vmap` where that is faster, else one by one."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
 from torch.func import functional_call, grad_and_value, vmap
+from torch.nn.functional import cross_entropy
 
 from ddp_byz.training.task import Task
 
 Tensors = dict[str, torch.Tensor]
 # The most weights, over all its workers, that a group may hold. On a CPU they should stay in
 # the cache; on a GPU, larger models fill the device without help.
-GROUP_WEIGHTS = {"cpu": 1 << 20, "cuda": 1 << 25}
+GROUP_WEIGHTS = {"cpu": 1 << 22, "cuda": 1 << 25}
 
 
 class Gradients:
@@ -32,23 +34,38 @@ class Gradients:
         labels: torch.Tensor,
         own_weights: bool,
     ) -> tuple[Tensors, torch.Tensor]:
-        if self.is_batched:
-            dimensions = (0 if own_weights else None, 0, 0, 0)
-            batched = vmap(grad_and_value(self._loss), dimensions, randomness="different")
-            return batched(weights, buffers, inputs, labels)
+        if self.is_batched and not own_weights:
+            return self._of_shared_weights(weights, buffers, inputs, labels)
         leaves = {
-            n: (w[0] if own_weights else w).detach().requires_grad_() for n, w in weights.items()
+            name: (w if own_weights else w[None]).detach().requires_grad_()
+            for name, w in weights.items()
         }
-        loss = self._loss(leaves, {n: b[0] for n, b in buffers.items()}, inputs[0], labels[0])
-        found = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
-        return {n: g[None] for n, g in zip(leaves, found, strict=True)}, loss.detach()[None]
+        if self.is_batched:
+            logits = vmap(self._logits, randomness="different")(leaves | buffers, inputs)
+        else:
+            alone = {name: tensor.squeeze(0) for name, tensor in (leaves | buffers).items()}
+            logits = self._logits(alone, inputs[0])[None]
+        losses = cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
+        losses = losses.view_as(labels).mean(dim=1)
+        found = torch.autograd.grad(losses.sum(), list(leaves.values()), materialize_grads=True)
+        return dict(zip(leaves, found, strict=True)), losses.detach()
 
-    def _loss(
-        self, weights: Tensors, buffers: Tensors, inputs: torch.Tensor, labels: torch.Tensor
-    ) -> torch.Tensor:
+    def _of_shared_weights(
+        self, weights: Tensors, *batched: Any, randomness: str = "different"
+    ) -> tuple[Tensors, torch.Tensor]:
+        """One forward pass serves all workers; only the weights' gradients are kept apart."""
+
+        def loss(
+            weights: Tensors, buffers: Tensors, inputs: torch.Tensor, labels: torch.Tensor
+        ) -> torch.Tensor:
+            chances = self._logits(weights | buffers, inputs).log_softmax(dim=1)
+            return -chances.gather(1, labels[:, None]).mean()  # vmap's cross_entropy is slow
+
+        return vmap(grad_and_value(loss), (None, 0, 0, 0), randomness=randomness)(weights, *batched)
+
+    def _logits(self, state: Tensors, inputs: torch.Tensor) -> torch.Tensor:
         with self.task.autocast():
-            logits = functional_call(self.task.model, weights | buffers, (inputs,))
-        return nn.functional.cross_entropy(logits.float(), labels)
+            return functional_call(self.task.model, state, (inputs,)).float()
 
     def _batches_well(self) -> bool:
         """On a CPU, only dense layers gain, and dropout must be drawn for each worker alone."""
@@ -61,9 +78,7 @@ class Gradients:
         batches = (torch.stack([x[:2], x[:2]]) for x in task.train)
         randomness = "error" if on_cpu else "different"
         try:
-            vmap(grad_and_value(self._loss), (None, 0, 0, 0), randomness=randomness)(
-                weights, buffers, *batches
-            )
+            self._of_shared_weights(weights, buffers, *batches, randomness=randomness)
         except (RuntimeError, ValueError, TypeError):  # the loop will raise any true fault again
             return False
         return True

@@ -118,7 +118,7 @@ def test_a_folder_that_holds_a_run_is_never_overwritten(tmp_path):
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     with pytest.raises(InputError, match="already holds a run"):
         train(tmp_path)
-    with pytest.raises(InputError, match="--lr was 0.001 and is now 0.5"):
+    with pytest.raises(InputError, match=r"--lr was 0\.001 and is now 0\.5"):
         train(tmp_path, resume=True, lr=0.5)
     with pytest.raises(InputError, match="is at step 12"):
         train(tmp_path, resume=True, steps=5)

@@ -176,7 +176,7 @@ def test_a_round_with_every_cohort_flagged_leaves_the_model(tmp_path):
 
 
 def test_rows_that_cannot_fit_are_refused_at_once():
-    with pytest.raises(InputError, match="GB on cpu.*fewer --workers"):
+    with pytest.raises(InputError, match=r"GB on cpu.*fewer --workers"):
         trainer(workers=10_000, dataset="mnist", model="mlp:hidden=40000")
 
 
