@@ -45,7 +45,7 @@ def bare_gradients(config: Config) -> Row:
         for _ in range(config.workers - config.attackers):
             model.zero_grad()
             torch.nn.functional.cross_entropy(model(inputs), labels).backward()
-        yield "gradients"
+        yield "compute"
 
     return time_steps(step, config.steps, config.device)
 
@@ -104,7 +104,7 @@ class ByzFL:
 
     def step(self) -> Iterator[str]:
         honest = [self._update(client) for client in self.clients]
-        yield "gradients"
+        yield "compute"
         forged = self.attackers.apply_attack(honest)
         yield "attack"
         if self.config.local_steps:

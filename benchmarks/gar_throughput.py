@@ -2,6 +2,8 @@
 
 "means" is our time over that of `x.mean(0)`. "passes" is the rows that our kernels read and write,
 over the n + 1 of a mean. "~" marks a peer's time that was scaled up from fewer columns.
+A result "differs" where the peer's definition does, and "drifts" where a peer meets ours only once
+it is given float64.
 """
 
 import argparse
@@ -28,7 +30,7 @@ from race import Budget, disagreements, race
 from ddp_byz import kernels
 
 CNN, RESNET18 = 1_199_882, 11_689_512
-BUDGETS = {"cpu": Budget(0.15, 1.5), "cuda": Budget(0.015, 0.25)}
+BUDGETS = {"cpu": Budget(0.12, 0.6), "cuda": Budget(0.015, 0.25)}
 SCALING_NAMES = ["trimmed_mean", "krum", "geometric_median:iterations=3,nu=0.1"]
 KERNELS = ("combine", "order_mean", "moments", "gram", "measure")
 
@@ -155,6 +157,8 @@ def result_cell(row: Row) -> str:
         return "DISAGREES"
     if not row["best"]:
         return ""
+    if any("error_in_float64" in peer for peer in row["peers"]):
+        return "drifts"
     return "agrees" if row["best"]["agrees"] else "differs"
 
 

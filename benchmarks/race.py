@@ -75,8 +75,8 @@ def _time(case: Case, peer: Peer, record: Row, x: torch.Tensor, budget: Budget) 
     seconds, result = harness.timed(call, give(), device)
     checked = check(case, peer, part, result)
     del result
-    if seconds < 2 * budget.repeat or device == "cuda":
-        seconds = min(seconds, harness.median_seconds(call, give, device, budget.repeat))
+    # However slow, it runs again: a first call also pays for memory that was never touched.
+    seconds = min(seconds, harness.median_seconds(call, give, device, budget.repeat))
     return {
         "seconds": _scaled(seconds, record["fixed"], part, x),
         "columns": part.shape[1],
@@ -92,9 +92,18 @@ def check(case: Case, peer: Peer, x: torch.Tensor, result: object) -> Row:
     """`agrees` is None where the peer computes something else on purpose."""
     if peer.differs and not peer.equals:
         return {"agrees": None}
-    error = harness.relative_error(result, (peer.equals or case).ours()(x))
+    expected = (peer.equals or case).ours()(x)
+    error = harness.relative_error(result, expected)
     tolerance = BFLOAT16_TOLERANCE if x.dtype == torch.bfloat16 else peer.tolerance
-    return {"agrees": error <= tolerance, "error": error}
+    if error <= tolerance:
+        return {"agrees": True, "error": error}
+    # A peer's long sums drift in low precision. If that is all, it meets our result in float64.
+    try:
+        exact = peer.make()(peer.giver(x.double(), kinds(peer, x)[0])())
+    except Exception:
+        return {"agrees": False, "error": error}
+    rest = harness.relative_error(exact, expected)
+    return {"agrees": rest <= tolerance, "error": error, "error_in_float64": rest}
 
 
 def first_columns(x: torch.Tensor, width: int) -> torch.Tensor:
