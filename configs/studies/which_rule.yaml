@@ -1,12 +1,13 @@
 # Which rule should I use? Every rule and the usual chains against every attack.
+# Bucketing is left out: 4 attackers can spoil 4 of 6 buckets, which no rule withstands.
 workers: 11
 byzantine: 4
 model: mlp
 holdout: 0
-optimizer: sgd
-lr: 0.5
-schedule: linear
 momentum: 0.9
+optimizer: adam:beta1=0  # the workers hold the momentum; a second one would overshoot
+lr: 0.003
+schedule: linear
 steps: 200
 eval_every: 40
 log_every: 40
@@ -35,6 +36,7 @@ grid:
     - caf
     - dnc
     - centered_clipping
+    - centered_clipping:tau=0.2  # the default is far above these updates' norms
     - signguard
     - fltrust
     - foolsgold
@@ -42,11 +44,10 @@ grid:
     - nnm+trimmed_mean
     - nnm+krum
     - nnm+geometric_median
-    - nnm+caf
-    - arc+caf
     - arc+nnm+trimmed_mean
-    - arc+nnm+geometric_median
-    - bucketing+centered_clipping
+    - arc+caf
+    - arc+smea
+    - arc+dnc
   attack:
     - none
     - norm

@@ -3,7 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from ddp_byz.attacks import ATTACKS
 from ddp_byz.errors import InputError
+from ddp_byz.rules import RULES
 from ddp_byz.studies.grid import read_grid
 from ddp_byz.training.config import Config
 from ddp_byz.training.run import check
@@ -102,3 +104,10 @@ def test_the_shipped_configs_pass_the_check(path):
 def test_the_shipped_studies_apply_in_every_cell(name, runs):
     cells = read_grid(CONFIGS / "studies" / f"{name}.yaml")
     assert [cell.refusal for cell in cells] == [None] * runs
+
+
+def test_which_rule_covers_every_rule_and_attack():
+    cells = read_grid(CONFIGS / "studies" / "which_rule.yaml")
+    assert {cell.config.gar for cell in cells} >= set(RULES)
+    assert {cell.config.attack for cell in cells} >= set(ATTACKS)
+    assert {cell.config.gar for cell in cells if cell.refusal} == {"bulyan"}

@@ -112,7 +112,7 @@ def test_each_calibration_is_made_first_and_then_seeds_go_in_order(write, tmp_pa
 
 def test_bad_requests_are_refused_before_anything_runs(write, tmp_path):
     out, cells = tmp_path / "out", read_grid(write("{seed: [0]}"))
-    with pytest.raises(InputError, match="Parameter .gpus."):
+    with pytest.raises(InputError, match="Parameter 'gpus'"):
         sweep(cells, out, cluster="local", resources={"gpus": 1})
     with pytest.raises(InputError, match="Add --cluster"):
         sweep(cells, out, resources={"gpus_per_node": 1})
