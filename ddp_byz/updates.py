@@ -12,6 +12,7 @@ from ddp_byz.storage import Shard, Storage
 from ddp_byz.sums import Sums
 
 ALL_PAIRS_ROWS = 12  # up to here, all inner products cost no more than the norms alone
+ITERATED_ROWS = 64  # up to here, they cost less than the passes of a few iterations
 CHUNK_VALUES = 1 << 20
 
 
@@ -92,7 +93,11 @@ class Updates(Sums):
         if len(point) != 1:
             raise ValueError(f"Rows are measured against one row, not {len(point)}.")
         is_sum = point._mix is not None and point._mix.any()
-        if self._mix is not None or self._measured(point) or (is_sum and len(self) <= 128):
+        if (
+            self._mix is not None
+            or self._measured(point)
+            or (is_sum and len(self) <= ITERATED_ROWS)
+        ):
             return None
         if point._mix is not None and not is_sum:
             squares = self.norms() ** 2
@@ -207,9 +212,15 @@ class Updates(Sums):
             out = self._stored.rows.empty(len(self))
         elif not self.fits(out):  # kernels write by address
             raise ValueError(f"{self} cannot be written to {out.dtype} of shape {out.shape}.")
-        if len(out):
+        if len(out) > 1 and self._all_alike():
+            out[1:] = self[:1].local(out[:1])
+        elif len(out):
             self._storage.kernels.combine(self._stored.rows, self._weights(), out)
         return out
+
+    def _all_alike(self) -> bool:
+        rows = self._stored.ids if self._mix is None else self._mix
+        return bool((rows == rows[0]).all())
 
     def tensor(self) -> torch.Tensor:
         """The whole (n, d) matrix, as a copy. When sharded, every rank gathers all of it."""

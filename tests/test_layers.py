@@ -37,6 +37,7 @@ def test_imports_point_down(path):
 
 
 def test_the_import_loads_nothing_heavier_than_torch():
-    code = "import sys, torch; before = set(sys.modules); import ddp_byz; print(*set(sys.modules) - before)"
+    code = "import sys, torch, numpy.random; before = set(sys.modules); import ddp_byz; "
+    code += "print(*set(sys.modules) - before)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert {name.split(".")[0] for name in loaded} - sys.stdlib_module_names <= {"ddp_byz", "numpy"}
+    assert {name.split(".")[0] for name in loaded} - sys.stdlib_module_names == {"ddp_byz"}

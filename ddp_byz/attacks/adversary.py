@@ -74,7 +74,7 @@ class Adversary:
 
     def _own(self, honest: Updates, own: Any) -> Updates:
         if own is None or not self.f:
-            return honest.mean().repeat(self.f)
+            return (honest.mean().stored() if self.needs_own else honest.zeros()).repeat(self.f)
         rows, _ = as_updates(own)
         if (shape := (len(rows), rows.d)) != (self.f, honest.d):
             raise InputError(f"own must hold {self.f} rows of {honest.d}, not {shape}.")
@@ -106,7 +106,7 @@ class Adversary:
             rows = seen.full(torch.nan)
         if len(rows) not in (1, f):
             raise InputError(f"{self.spec} returned {len(rows)} rows; it must return 1 or {f}.")
-        return rows if len(rows) == f else rows.stored().repeat(f)
+        return rows if len(rows) == f else rows.repeat(f)
 
     def state_dict(
         self, gather: Callable[[torch.Tensor], torch.Tensor] = torch.clone
