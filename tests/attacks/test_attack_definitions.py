@@ -129,7 +129,7 @@ def test_a_search_against_a_distance_based_rule_makes_no_further_pass(spec, n, g
     with passes() as calls:
         forged(spec, sample(n - 2, 67), 2, gar=gar)
     assert calls["gram"] == 1
-    assert calls.total() == 4  # with the honest statistics, the forged row and its copies
+    assert calls.total() == 3  # with the honest statistics and the forged row
 
 
 @pytest.mark.parametrize("spec", ["norm", "fang_krum", "seesaw_reverse", "min_max", "min_sum"])
