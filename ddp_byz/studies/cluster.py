@@ -20,7 +20,10 @@ class Share(submitit.helpers.Checkpointable):
     """One job's runs, which fill its allocation. Preempted or out of time, it is queued again."""
 
     def __call__(self, cells: Sequence[Cell], out: Path, keep: bool) -> None:
-        run_here([cell for cell in cells if not cell.finished(out)], out, keep=keep)
+        left = [cell for cell in cells if not cell.finished(out)]
+        for cell in left:  # the signal that ended the job's last turn may have killed these
+            cell.failure(out).unlink(missing_ok=True)
+        run_here(left, out, keep=keep)
 
 
 def run_on_cluster(
@@ -57,14 +60,10 @@ def run_on_cluster(
 
 
 def _ended(job: submitit.Job[None], share: Sequence[Cell], out: Path) -> list[Cell]:
-    """The cells that are over, which is all of them once their job is."""
-    gone = bool(share) and job.done()
-    ended = []
+    """The cells that are over. A failure is final only once its job is, which may be requeued."""
+    if not share or not job.done():
+        return [cell for cell in share if cell.finished(out)]
     for cell in share:
-        if cell.finished(out) or cell.failure(out).exists():
-            ended.append(cell)
-        elif gone:
-            cause = f"Job {job.job_id} ended first ({job.state}). See {job.paths.stderr}"
-            cell.record_failure(out, cause)
-            ended.append(cell)
-    return ended
+        if not cell.finished(out) and not cell.failure(out).exists():
+            cell.record_failure(out, f"Job {job.job_id} ended before it. See {job.paths.stderr}")
+    return list(share)

@@ -149,7 +149,7 @@ def _panels(
     """`count` labelled panels for each metric, each metric starting on a new line."""
     down = math.ceil(count / PANELS_ACROSS)
     across = math.ceil(count / down)
-    figure = Figure(figsize=(max(2.7 * across, 5), 2.1 * down * len(metrics) + 0.9))
+    figure = Figure(figsize=(max(2.7 * across, 6), 2.1 * down * len(metrics) + 0.8))
     layout = figure.add_gridspec(down * len(metrics), across)
     grids = []
     for block, metric in enumerate(metrics):
@@ -187,7 +187,8 @@ def _finish(figure: Figure, section: Section) -> Figure:
     lines = {str(line.get_label()): line for axes in figure.axes for line in axes.lines}
     widths = [0.07 * len(label) + 0.6 for label in lines]
     room = figure.get_figwidth()
-    across = len(lines) if sum(widths) < room else max(1, int(room / max(widths)))
+    across = max(1, len(lines) if sum(widths) < room else int(room / max(widths)))
+    figure.set_figheight(figure.get_figheight() + 0.2 * math.ceil(len(lines) / across))
     figure.legend(lines.values(), lines, loc="outside lower center", ncols=across)
     _title(figure, section.titled("Mean and range over the seeds"))
     return figure

@@ -30,7 +30,9 @@ def report(folder: Path, out: Path | None = None, *, last: int = 1) -> None:
     if hierarchical := [run for run in runs if run.config.mode == "hierarchical"]:
         chapters["Removals"] = [tables.removals(hierarchical)]
     for number, section in enumerate(sections.split(runs), start=1):
-        made = [tables.accuracy(section), tables.worst_cases(section)]
+        made = [tables.accuracy(section)]
+        if len(section.attacks) > 1:
+            made.append(tables.worst_cases(section))
         images = _save_figures(section, out / "figures", number)
         chapters[section.title or "Results"] = [*(table for table in made if table.rows), *images]
     results = [part for parts in chapters.values() for part in parts if isinstance(part, Table)]

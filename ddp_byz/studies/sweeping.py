@@ -16,7 +16,6 @@ from ddp_byz.errors import InputError, Stopped, check_range
 from ddp_byz.studies.plan import Cell, write_plan
 from ddp_byz.studies.pool import run_here
 from ddp_byz.training.calibration import CLEAN
-from ddp_byz.training.config import Config
 
 
 def sweep(
@@ -73,10 +72,10 @@ def _in_order(cells: Sequence[Cell]) -> list[Cell]:
     Before those comes one run for each calibration, or many jobs would make the same one at once.
     """
     cells = sorted(cells, key=lambda cell: cell.config.seed)
-    calibrators: dict[Config, Cell] = {}
+    calibrators: dict[tuple[Any, ...], Cell] = {}
     for cell in cells:
         if cell.config.mode == "hierarchical" and cell.config.defense != "none":
-            calibrators.setdefault(Config(**vars(cell.config) | CLEAN), cell)
+            calibrators.setdefault(tuple((vars(cell.config) | CLEAN).values()), cell)
     return list(dict.fromkeys([*calibrators.values(), *cells]))
 
 
