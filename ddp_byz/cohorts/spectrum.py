@@ -1,4 +1,4 @@
-"""The VAE's input: how an update's energy is spread over each layer's input directions.
+"""The VAE's input: how an update's energy is spread over the model's layers and input directions.
 
 A gradient's rows are sums of the layer's inputs, so honest updates stay in the directions that
 honest data takes. Noise, a negated model and a backdoor's trigger do not. Energy in bands of the
@@ -14,87 +14,113 @@ from torch import Tensor
 
 from ddp_byz.cohorts.rounds import Round
 
-MAX_ROWS, MAX_COLUMNS = 64, 1024  # a larger layer is sampled
+MAX_COLUMNS, MAX_ENTRIES = 1024, 2**17  # a larger layer is sampled
 BANDS = 12
-BAND_ENTRIES = (
-    32,
-    512,
-)  # the least in a band: of the first layer, whose inputs hold still; of others
 PROBES = 16  # random directions that stand for a band
-FLOOR = 2e-2  # energy below this share of the layer's mean is the luck of a rare input
+FLOOR = 0.02  # energy below this share of a layer's usual level is the luck of a rare input
 SURVEYED = 8  # cohorts a round that go into the covariance
+TINY = 1e-20
 
 
 class Spectrum:
-    """Energies for each parameter tensor: of its bands, of all of it, and of its sum."""
+    """The energy of each tensor, of each band, and of the last layer's sums.
+
+    Under a softmax those sums are 0, unless an update was forged coordinate by coordinate.
+    """
 
     def __init__(self, shapes: Sequence[Sequence[int]]) -> None:
-        self.shapes = [(shape[0] if shape else 1, math.prod(shape[1:])) for shape in shapes]
-        self.layers: list[dict[str, Tensor]] = []
-        self.floor = torch.empty(0)
+        self.sizes = [math.prod(shape) for shape in shapes]
+        self.widths = _input_widths(shapes)
+        self.samples: dict[int, list[Tensor]] = {}  # a banded tensor's rows and columns
+        self.probes: dict[int, Tensor] = {}
+        self.levels = torch.ones(len(shapes))  # each tensor's usual energy
 
     def fit(self, rounds: Iterable[Round], generator: torch.Generator) -> None:
-        self.layers = [
-            {"rows": _sample(rows, MAX_ROWS, generator)}
-            | {"columns": _sample(columns, MAX_COLUMNS, generator)}
-            for rows, columns in self.shapes
-        ]
-        sums: list[Any] = [0] * len(self.layers)
-        seen = 0
+        for index, width in self.widths.items():
+            columns = _sample(width, MAX_COLUMNS, generator)
+            rows = _sample(self.sizes[index] // width, MAX_ENTRIES // len(columns), generator)
+            self.samples[index] = [rows, columns]
+        sums: dict[int, Any] = dict.fromkeys(self.widths, 0)
+        levels = []
         for round in rounds:
-            means = round.means[:SURVEYED]
-            seen += len(means)
-            for index, matrices in enumerate(self._split(means)):
-                rows = _crop(matrices, self.layers[index]).flatten(0, 1)
+            tensors = round.means[:SURVEYED].float().split(self.sizes, 1)
+            levels.append(torch.stack([_energy(tensor) for tensor in tensors], 1).clamp(min=TINY))
+            for index in self.widths:
+                # Each cohort counts alike: a few unstable rounds can hold nearly all the energy.
+                scale = levels[-1][:, index, None, None].rsqrt()
+                rows = (scale * self._matrices(tensors, index)).flatten(0, 1)
                 sums[index] += rows.T @ rows
-        floors: list[Tensor] = []
-        for layer, total in zip(self.layers, sums, strict=True):
-            covariance = total.cpu().double() / (seen * len(layer["rows"]))
-            level = covariance.diag().mean().clamp(min=1e-20)
-            entries = len(layer["rows"]) * len(covariance)
-            bands = min(BANDS, len(covariance), entries // BAND_ENTRIES[bool(floors)])
-            layer["probes"] = _probes(covariance / level, max(1, bands), generator).float()
-            # A sum is one draw, not a mean of many, so its floor is higher.
-            floors.append(level * torch.tensor([FLOOR] * (layer["probes"].shape[1] + 1) + [1]))
-        self.floor = torch.cat(floors).float()
+        self.levels = torch.cat(levels).median(0).values.cpu()
+        self.probes = {index: _probes(total.cpu(), generator) for index, total in sums.items()}
 
     def energies(self, means: Tensor) -> Tensor:
-        """(cohorts, features) on the CPU, in units of the floor."""
-        found = []
-        for layer, matrices in zip(self.layers, self._split(means), strict=True):
-            probes = layer["probes"] = layer["probes"].to(means.device)
-            bands = (_crop(matrices, layer) @ probes.flatten(1)).unflatten(2, probes.shape[1:])
-            flat = matrices.flatten(1)
-            whole = torch.stack([torch.linalg.vector_norm(flat, dim=1), flat.sum(1)], 1)
-            found += [bands.square().mean((1, 3)), whole.square() / flat.shape[1]]
-        return torch.cat(found, 1).cpu() / self.floor
+        """(cohorts, features) on the CPU, each in units of its floor."""
+        tensors, levels = means.float().split(self.sizes, 1), self.levels.tolist()
+        pairs = list(zip(tensors, levels, strict=True))
+        found = [_energy(tensor) / (FLOOR * level) for tensor, level in pairs]
+        # A sum is one draw and not a mean of many, so its floor is higher.
+        found += [tensor.sum(1) ** 2 / (tensor.shape[1] * level) for tensor, level in pairs[-2:]]
+        for index in self.widths:
+            probes = self.probes[index] = self.probes[index].to(means.device)
+            bands = torch.tensordot(self._matrices(tensors, index), probes, 1)
+            found += (bands.square().mean((1, 3)) / (FLOOR * levels[index])).unbind(1)
+        return torch.stack(found, 1).cpu()
 
-    def _split(self, means: Tensor) -> list[Tensor]:
-        parts = means.float().split([rows * columns for rows, columns in self.shapes], 1)
-        return [part.unflatten(1, shape) for part, shape in zip(parts, self.shapes, strict=True)]
+    def _matrices(self, tensors: Sequence[Tensor], index: int) -> Tensor:
+        matrices = tensors[index].unflatten(1, (-1, self.widths[index]))
+        for dim, kept in enumerate(self.samples[index], 1):
+            if len(kept) < matrices.shape[dim]:
+                matrices = matrices.index_select(dim, kept.to(matrices.device))
+        return matrices
+
+    def state_dict(self) -> dict[str, Any]:
+        probes = {index: probes.cpu() for index, probes in self.probes.items()}
+        return {"samples": self.samples, "probes": probes, "levels": self.levels}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.samples, self.probes = state["samples"], dict(state["probes"])
+        self.levels = state["levels"]
+
+
+def _input_widths(shapes: Sequence[Sequence[int]]) -> dict[int, int]:
+    """The tensors whose input directions mean the same in every run, and how many there are.
+
+    They are the first layer, and a dense layer after a convolution, whose directions are the
+    image's positions. What a hidden unit or a channel means changes from run to run.
+    """
+    widths: dict[int, int] = {}
+    previous: Sequence[int] = ()
+    for index, shape in enumerate(shapes):
+        if len(shape) < 2:
+            continue
+        if not previous:
+            widths[index] = math.prod(shape[1:])
+        elif len(shape) == 2 < len(previous) and shape[1] % previous[0] == 0:
+            widths[index] = shape[1] // previous[0]
+        previous = shape
+    return widths
+
+
+def _energy(rows: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(rows, dim=1) ** 2 / rows.shape[1]
 
 
 def _sample(count: int, limit: int, generator: torch.Generator) -> Tensor:
     return torch.randperm(count, generator=generator)[:limit].sort().values
 
 
-def _crop(matrices: Tensor, layer: dict[str, Tensor]) -> Tensor:
-    for dim, kept in enumerate((layer["rows"], layer["columns"]), 1):
-        if len(kept) < matrices.shape[dim]:
-            matrices = matrices.index_select(dim, kept.to(matrices.device))
-    return matrices.contiguous()
-
-
-def _probes(covariance: Tensor, bands: int, generator: torch.Generator) -> Tensor:
+def _probes(covariance: Tensor, generator: torch.Generator) -> Tensor:
     """(columns, bands, probes): random mixtures of each band's eigenvectors, weighted alike."""
-    values, vectors = torch.linalg.eigh(covariance)
+    values, vectors = torch.linalg.eigh(covariance.double())
+    values = values / values.mean().clamp(min=TINY) + FLOOR
+    bands = min(BANDS, len(values))
     width = min(PROBES, len(values) // bands)
     probes = []
     for energy, band in zip(
-        (values + FLOOR).tensor_split(bands), vectors.tensor_split(bands, 1), strict=True
+        values.tensor_split(bands), vectors.tensor_split(bands, 1), strict=True
     ):
         # Drawn in the layer's own coordinates: rounding can rotate eigenvectors within a band.
         mixture = torch.randn(len(band), width, generator=generator, dtype=band.dtype)
         mixture = torch.linalg.qr(band.T @ mixture).Q
         probes.append(band * (energy.median() / energy).sqrt() @ mixture)
-    return torch.stack(probes, 1)
+    return torch.stack(probes, 1).float()

@@ -13,7 +13,7 @@ from ddp_byz.errors import check_range
 
 SURVEY_ROUNDS = 50
 BATCH = 128
-MIN_SPREAD = 0.07  # of a log energy, so that a feature that was constant cannot decide alone
+MIN_SPREAD = 0.1  # of a log energy, so that a feature that was constant cannot decide alone
 RESCALING = 1.5  # the standard deviation of the log of a random factor on a cohort's energies
 
 
@@ -72,12 +72,11 @@ class VAE:
         return (x - rebuilt).square().sum(1) + divergence
 
     def state_dict(self) -> dict[str, Any]:
-        spectrum = {"layers": self.spectrum.layers, "floor": self.spectrum.floor}
-        return spectrum | {"weights": [self.centre, self.whitening, *self.weights]}
+        weights = [self.centre, self.whitening, *self.weights]
+        return {"spectrum": self.spectrum.state_dict(), "weights": weights}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.spectrum.layers = [dict(layer) for layer in state["layers"]]
-        self.spectrum.floor = state["floor"].cpu()
+        self.spectrum.load_state_dict(state["spectrum"])
         self.centre, self.whitening, *self.weights = (weight.cpu() for weight in state["weights"])
 
 
