@@ -4,6 +4,7 @@ import math
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ddp_byz import specs
@@ -38,17 +39,17 @@ def cnn(
     """Two 3 x 3 convolutions, max-pooling and two dense layers; 1,199,882 weights on MNIST."""
     channels, height, width = _image("cnn", shape, least_side=6)
     return nn.Sequential(
-        nn.Conv2d(channels, 32, 3),
+        _ChannelsLastConv(channels, 32, 3),
         nn.ReLU(),
         nn.Conv2d(32, 64, 3),
         nn.MaxPool2d(2),
         # ReLU commutes with max-pooling, and has a quarter of the work after it.
         nn.ReLU() if second_relu else nn.Identity(),
-        nn.Dropout(dropout),
+        _QuickDropout(dropout),
         nn.Flatten(),
         nn.Linear(64 * ((height - 4) // 2) * ((width - 4) // 2), hidden),
         nn.ReLU(),
-        nn.Dropout(dense_dropout),
+        _QuickDropout(dense_dropout),
         nn.Linear(hidden, classes),
     )
 
@@ -72,6 +73,25 @@ def classifier(name: str, shape: Shape, classes: int) -> nn.Module:
     elif channels != 3:
         model.conv1 = nn.Conv2d(channels, 64, 7, stride=2, padding=3, bias=False)
     return model
+
+
+class _ChannelsLastConv(nn.Conv2d):
+    """On a CPU, later layers keep this layout, in which max-pooling is twenty times faster."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        if images.is_cpu:  # as a stack, since one channel alone would count as either layout
+            images = torch.stack(images.unbind(1), dim=3).permute(0, 3, 1, 2)
+        return super().forward(images)
+
+
+class _QuickDropout(nn.Dropout):
+    """On a CPU, torch draws uniform numbers three times faster than its own dropout's mask."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        if not (values.is_cpu and self.training and self.p):
+            return super().forward(values)
+        kept = torch.rand_like(values, dtype=torch.float32).ge_(self.p)
+        return values * kept.mul_(1 / (1 - self.p)).to(values.dtype)
 
 
 class _Colour(nn.Module):
