@@ -65,3 +65,5 @@ def exit_on_error() -> Iterator[None]:
     except (InputError, Stopped) as error:
         print(error, file=sys.stderr, flush=True)
         raise SystemExit(error.exit_code) from None
+    except KeyboardInterrupt:
+        raise SystemExit(Stopped.exit_code) from None

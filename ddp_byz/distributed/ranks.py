@@ -72,7 +72,7 @@ class Ranks:
             # Gloo's all-gather works through a copy, and takes three times as long.
             send = functools.partial(dist.broadcast, group=self.group, async_op=True)
             for work in [send(row, group_src=rank) for rank, row in enumerate(slices)]:
-                work.wait()
+                work.wait()  # type: ignore[union-attr]
         else:
             # torch is renaming it.
             gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -94,6 +94,9 @@ class Ranks:
         self.all_to_all(received, values, runs, runs)
         total = self.all_gather(_in_order(received, self.size))
         return total.view(-1)[: partial.size].cpu().numpy().reshape(partial.shape)
+
+    def any(self, vote: bool) -> bool:
+        return vote if self.size == 1 else bool(self.sum(np.array([float(vote)]))[0])
 
     def share(self, value: T, source: int = 0) -> T:
         """One rank's Python object, on all."""

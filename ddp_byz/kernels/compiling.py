@@ -6,8 +6,8 @@ from typing import Any
 import numba
 
 # Helpers vanish into their callers, so they need no wrapper for calls from Python.
-_NO_WRAPPERS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-inlined: Any = numba.njit(forceinline=True, **_NO_WRAPPERS | {"_nrt": False})
+_BARE: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+inlined: Any = numba.njit(forceinline=True, **_BARE)
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,7 +1,7 @@
 """The attack-free runs that calibrate the detector, made by all ranks as the server asks."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ddp_byz import cohorts, seeds
 from ddp_byz.errors import InputError
@@ -16,7 +16,7 @@ CLEAN = {"attack": "none", "byzantine": 0, "tolerate": None, "gar": "mean", "def
 CLEAN |= {"steps": ROUNDS, "epochs": 1, "schedule": "constant", "log_every": 1, "eval_every": None}
 
 
-def calibrate(trainer: Trainer) -> None:
+def calibrate(trainer: Trainer, on_round: Callable[[], None] = lambda: None) -> None:
     if not isinstance(trainer.mode, Hierarchical) or trainer.mode.server.detector is None:
         return
     detector, ranks = trainer.mode.server.detector, trainer.ranks
@@ -41,6 +41,7 @@ def calibrate(trainer: Trainer) -> None:
         for step in range(ROUNDS):
             round = propose(*ranks.share((index, step)))
             assert round is not None
+            on_round()
             yield round
         del runs[index]
 

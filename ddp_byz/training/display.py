@@ -26,6 +26,7 @@ class Display:
         columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()
         self._bar = Progress(*columns, TimeRemainingColumn(), console=console, disable=not shown)
         self._latest: dict[str, float] = {}
+        self._clean_rounds = 0
 
     def announce(self, config: Config, ranks: Ranks, steps: int, folder: Path) -> None:
         attack = (
@@ -38,10 +39,12 @@ class Display:
             f"{config.model} on {config.dataset} for {steps} steps: {config.workers} workers, "
             f"{attack}, against {defence}; {describe(ranks)}; in {folder}"
         )
-
-    def start(self, done: int, steps: int) -> None:
-        self._task = self._bar.add_task("", completed=done, total=steps)
+        self._task = self._bar.add_task("", total=steps)
         self._bar.start()
+
+    def calibrating(self) -> None:
+        self._clean_rounds += 1
+        self._bar.update(self._task, description=f"calibrating, clean round {self._clean_rounds}")
 
     def advance(self, done: int, metrics: dict[str, Any]) -> None:
         self._latest |= {key: metrics[key] for key in ("loss", "accuracy") if key in metrics}

@@ -17,6 +17,7 @@ class Players(NamedTuple):
 
 def choose_players(config: Config) -> Players:
     rule = known_rule = make_rule(config.gar, config.f, seed=config.seed)
+    make_attack(config.attack, 0, rule)  # a misspelt attack is named before any broken bound
     defense = None
     if config.mode == "flat":
         rule.check(config.workers)

@@ -12,6 +12,8 @@ import ddp_byz
 from ddp_byz.distributed.ranks import Ranks
 from ddp_byz.training.folder import FORMAT_VERSION
 
+SCORES = ("loss", "accuracy", "test_loss", "holdout_accuracy", "backdoor_success")
+
 
 @dataclass
 class Progress:
@@ -22,9 +24,18 @@ class Progress:
     latest: dict[str, float] = field(default_factory=dict)  # the last loss and scores
     sums: dict[str, tuple[float, int]] = field(default_factory=dict)
 
-    def add(self, name: str, value: float, count: int = 1) -> None:
-        total, before = self.sums.get(name, (0.0, 0))
-        self.sums[name] = total + value, before + count
+    def advance(self, metrics: dict[str, Any], seconds: float, is_warm: bool) -> None:
+        """Count a step. The first after a start also compiles, so its time is kept apart."""
+        self.step = metrics["step"]
+        self.latest |= {name: metrics[name] for name in SCORES if name in metrics}
+        values = {"seconds" if is_warm else "first_seconds": seconds}
+        if is_warm:
+            values |= {f"phase/{name}": part for name, part in metrics.get("seconds", {}).items()}
+        if "byzantine_weight" in metrics:
+            values["byzantine_weight"] = metrics["byzantine_weight"]
+        for name, value in values.items():
+            total, count = self.sums.get(name, (0.0, 0))
+            self.sums[name] = total + value, count + 1
 
     def mean(self, name: str) -> float | None:
         total, count = self.sums.get(name, (0.0, 0))

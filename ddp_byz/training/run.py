@@ -7,8 +7,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ddp_byz import cohorts, specs, tasks
 from ddp_byz.distributed.launch import job_name, pick_device
 from ddp_byz.distributed.ranks import Ranks
@@ -64,8 +62,9 @@ class Run:
         self.path, summary, checkpoint = self.ranks.on_root(lambda: self._open(out, resume))
         if summary is None:
             self.display.announce(self.config, self.ranks, self.trainer.steps, self.path)
+            self.cleanup.callback(self.display.stop)
             if checkpoint is None:
-                calibrate(self.trainer)
+                calibrate(self.trainer, self.display.calibrating)
             else:
                 self.trainer.load_state_dict(checkpoint)
                 self.progress = Progress(**checkpoint["progress"])
@@ -80,37 +79,30 @@ class Run:
 
     def _train(self) -> bool:
         """Returns whether the run diverged."""
-        trainer, config, progress = self.trainer, self.config, self.progress
+        trainer, config = self.trainer, self.config
         eval_every = config.eval_every or math.ceil(trainer.steps / 10)
         should_stop = self.cleanup.enter_context(stop_requests(self.ranks.group is not None))
-        self.display.start(progress.step, trainer.steps)
-        self.cleanup.callback(self.display.stop)
-        first = progress.step + 1
+        first = self.progress.step + 1
         for step in range(first, trainer.steps + 1):
             began, is_last = time.perf_counter(), step == trainer.steps
             evaluates = is_last or step % eval_every == 0
             logged = evaluates or step % config.log_every == 0
             metrics = {"step": step, **trainer.step(step - 1, logged)}
-            progress.step = step
-            if "byzantine_weight" in metrics:
-                progress.add("byzantine_weight", metrics["byzantine_weight"])
-            stops = self.ranks.sum(np.array([float(should_stop())]))[0] > 0 and not is_last
+
+            stops = self.ranks.any(should_stop()) and not is_last
             saves = is_last or stops or step % config.checkpoint_every == 0
             diverged = (logged or saves) and not trainer.is_finite()
             if logged or diverged:
                 metrics |= {"loss": trainer.loss(), "seconds": trainer.stopwatch.seconds}
-                diverged = diverged or not math.isfinite(metrics["loss"])
                 if evaluates and not diverged:
                     paused = time.perf_counter()
-                    metrics |= (scores := trainer.evaluate(with_holdout=is_last))
-                    progress.latest = {"loss": metrics["loss"], **scores}
-                    diverged = not math.isfinite(scores["test_loss"])
+                    metrics |= trainer.evaluate(with_holdout=is_last)
                     began += time.perf_counter() - paused
-                self._record(metrics, timed=step > first)
-            progress.add(
-                "seconds" if step > first else "first_seconds", time.perf_counter() - began
-            )
+                diverged |= not math.isfinite(metrics["loss"] + metrics.get("test_loss", 0))
+                self._record(metrics)
+            self.progress.advance(metrics, time.perf_counter() - began, is_warm=step > first)
             self.display.advance(step, metrics)
+
             if diverged:
                 return True
             if saves:
@@ -139,9 +131,7 @@ class Run:
         self.log = MetricsLog(self.path, dump_config(self.config), self.progress.metrics_bytes)
         self.cleanup.callback(self.log.close)
 
-    def _record(self, metrics: dict[str, Any], timed: bool) -> None:
-        for phase, seconds in metrics["seconds"].items() if timed else ():
-            self.progress.add(f"phase/{phase}", seconds)
+    def _record(self, metrics: dict[str, Any]) -> None:
         self.ranks.on_root(lambda: self.log.write(metrics))
 
     def _save(self) -> None:

@@ -8,7 +8,7 @@ import torch
 
 from ddp_byz import tasks
 from ddp_byz.attacks import Corruption
-from ddp_byz.cohorts import Server, make_detector
+from ddp_byz.cohorts import Defense, Server, make_detector
 from ddp_byz.distributed.buffers import BufferMedian
 from ddp_byz.distributed.exchange import exchange_class
 from ddp_byz.distributed.placement import place
@@ -49,34 +49,38 @@ class Trainer:
         exchange.lap = self.stopwatch.lap
 
         self.workers = Workers(config, task, self.shares, exchange.own, exchange.rows)
-        self.mode = Flat(config, exchange, self.shares.counts)
-        if defense is not None:
-            detector = (
-                make_detector(config.detector, task.model) if defense.needs_detector else None
-            )
-            server = Server(detector, defense)
-            self.mode = Hierarchical(config, exchange, self.shares.counts, task, server)
-        self.server_worker = None  # computes the reference of a rule that needs one
-        if rule.needs_reference:
-            row = torch.zeros_like(task.weights)[None]
-            self.server_worker = Workers(config, task, self.shares, np.array([config.workers]), row)
-            rule.context.reference = row
-        if self.adversary is not None and self.adversary.attack.rule is not None:
-            self.adversary.context.model = task.weights if config.local_steps else None
-            self.adversary.attack.rule.context.reference = rule.context.reference
+        self.mode = self._mode(defense)
+        self.server_worker = self._server_worker() if rule.needs_reference else None
+        if self.adversary is not None and config.local_steps:
+            self.adversary.context.model = task.weights
         if task.buffers:
             self.buffer_median = BufferMedian(kind, ranks, placement, list(task.buffers.values()))
 
-        self.optimizer, self.ddp = None, None
+        self.optimizer, self.ddp = None, None  # with local steps, the workers have the optimiser
         if not config.local_steps:
-            self.optimizer = tasks.make_optimizer(
-                config.optimizer, [*task.parameters.values()], config.lr
-            )
+            trained = list(task.parameters.values())
+            self.optimizer = tasks.make_optimizer(config.optimizer, trained, config.lr)
             if ranks.group is not None:
                 self.ddp = replica.wrap(task, exchange, self._combine)
             else:
                 for name, view in task.views(exchange.result).items():
                     task.parameters[name].grad = view
+
+    def _mode(self, defense: Defense | None) -> Flat:
+        shared = self.config, self.exchange, self.shares.counts
+        if defense is None:
+            return Flat(*shared)
+        spec, model = self.config.detector, self.task.model
+        detector = make_detector(spec, model) if defense.needs_detector else None
+        return Hierarchical(*shared, self.task, Server(detector, defense))
+
+    def _server_worker(self) -> Workers:
+        """One more worker, on the server's clean samples. Its update is the rule's reference."""
+        row = torch.zeros_like(self.task.weights)[None]
+        for rule in (self.exchange.rule, self.adversary and self.adversary.attack.rule):
+            if rule:
+                rule.context.reference = row
+        return Workers(self.config, self.task, self.shares, np.array([self.config.workers]), row)
 
     def step(self, step: int, logged: bool = False) -> Metrics:
         self.propose(step, logged)
