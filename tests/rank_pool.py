@@ -14,6 +14,7 @@ PATIENCE = 120
 def _serve(rank, size, store, pipe):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(size))
     torch.set_num_threads(1)
+    torch.backends.cudnn.allow_tf32 = False  # tests compare convolutions to float32's precision
     wait = timedelta(seconds=PATIENCE)
     dist.init_process_group("gloo", f"file://{store}", wait, size, rank)
     while request := pipe.recv():

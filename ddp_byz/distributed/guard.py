@@ -80,7 +80,7 @@ class Guard:
         like = parameters[0].new_empty(sum(p.numel() for p in parameters), dtype=dtype)
         kind, placement = exchange_class(exchange, ranks), Placement([1] * ranks.size)
         self._exchange = kind(ranks, placement, like, rule, adversary, attackers)
-        self._attackers, self._scaler, self._model = attackers, scaler, ddp.module
+        self._attackers, self._scaler = attackers, scaler
         self._rejections = Rejections(ranks.size)
         self.steps = 0
         WholeGradient(ddp, self._exchange.rows[0], self._exchange.result, self._step)
@@ -90,8 +90,7 @@ class Guard:
         # Modules may replace their buffers, so each is found anew at every step.
         paths = [name.rpartition(".") for name in saved if name not in ddp.parameters_to_ignore]
         self._buffer_homes = [(ddp.module.get_submodule(path), name) for path, _, name in paths]
-        if paths:
-            self._buffer_median = BufferMedian(kind, ranks, placement, self._buffers())
+        self._buffer_median = BufferMedian(self._exchange)
         if scaler is None and rule.depends_on_scale:
             ddp.register_forward_pre_hook(
                 functools.partial(_refuse_fp16, rule.spec, like.device.type)
@@ -130,9 +129,6 @@ class Guard:
         self._rejections.load_state_dict(state["rejections"])
         self.steps = state["steps"]
 
-    def _buffers(self) -> list[torch.Tensor]:
-        return [getattr(module, name) for module, name in self._buffer_homes]
-
     def _step(self) -> None:
         exchange = self._exchange
         scale = self._scaler.get_scale() if self._scaler else 1.0
@@ -142,7 +138,7 @@ class Guard:
         self._count_rejections(decision)
         if scale != 1:
             exchange.result.mul_(scale)
-        if buffers := self._buffers():
+        if buffers := [getattr(module, name) for module, name in self._buffer_homes]:
             self._buffer_median(buffers, buffers)
         self.steps += 1
 
@@ -173,6 +169,12 @@ def _supported(ddp: nn.Module) -> DistributedDataParallel:
             raise InputError(
                 f"register needs each rank's whole gradient, and cannot take {feature}."
             )
+    buckets = ddp.reducer._get_zeros_like_grad_buckets()
+    if {p for bucket in buckets for p in bucket.parameters()} != set(parameters):
+        raise InputError(
+            "A parameter's requires_grad has changed since the model was wrapped in DDP. "
+            "Call register right after wrapping it."
+        )
     return ddp
 
 

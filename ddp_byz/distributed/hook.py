@@ -58,6 +58,9 @@ class WholeGradient:
                 f"This model cannot take another communication hook. {error}"
             ) from None
 
+    def __getstate__(self) -> None:
+        """DDP copies and pickles a hook's state, though the copy of the model gets no hook."""
+
     def add(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         buffer = bucket.buffer()
         known = self._known.get(buffer.data_ptr()) or self._map(bucket)

@@ -20,7 +20,7 @@ class Task:
         data = tasks.load_dataset(config.dataset, config.data_dir)
         self.classes, self.labels = data.classes, data.train.labels.numpy()
         self.train, self.test = (tasks.Split(*(x.to(device) for x in s)) for s in data[:2])
-        torch.default_generator.manual_seed(seeds.derive(config.seed, "model"))
+        self.seed_torch(seeds.derive(config.seed, "model"))
         self.model = tasks.make_model(config.model, data.shape, data.classes).to(device)
         self._check_fit(config)
         self.parameters: dict[str, torch.Tensor] = {
@@ -37,6 +37,12 @@ class Task:
         """A row, or a matrix of them, cut into the parameters' shapes."""
         shaped = split_like(rows, list(self.parameters.values()))
         return dict(zip(self.parameters, shaped, strict=True))
+
+    def seed_torch(self, seed: int) -> None:
+        """`torch.manual_seed` is far slower, since it visits every kind of device."""
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.default_generators[self.device.index].manual_seed(seed)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, self._in_bf16, cache_enabled=False)

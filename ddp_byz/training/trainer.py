@@ -1,19 +1,21 @@
 """One step of training, in either mode, on any number of ranks."""
 
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from ddp_byz import tasks
+from ddp_byz import seeds, tasks
 from ddp_byz.attacks import Corruption
+from ddp_byz.attacks.poisoning import Backdoor
 from ddp_byz.cohorts import Defense, Server, make_detector
 from ddp_byz.distributed.buffers import BufferMedian
 from ddp_byz.distributed.exchange import exchange_class
 from ddp_byz.distributed.placement import place
 from ddp_byz.distributed.ranks import Ranks
-from ddp_byz.training import replica
+from ddp_byz.training import attack_state, replica
 from ddp_byz.training.config import Config
 from ddp_byz.training.evaluation import evaluate
 from ddp_byz.training.memory import check_memory
@@ -29,6 +31,8 @@ class Trainer:
     def __init__(self, config: Config, ranks: Ranks, task: Task) -> None:
         self.config, self.ranks, self.task = config, ranks, task
         rule, self.adversary, defense = choose_players(config)
+        if self.adversary and isinstance(backdoor := self.adversary.attack, Backdoor):
+            backdoor.stamp(task.train.inputs[:1].clone(), task.facts)  # refuse it on every rank
         self.shares = Shares(config, task.labels)
         self.steps = config.steps or max(
             1, config.epochs * self.shares.steps_per_epoch // (config.local_steps or 1)
@@ -53,15 +57,15 @@ class Trainer:
         self.server_worker = self._server_worker() if rule.needs_reference else None
         if self.adversary is not None and config.local_steps:
             self.adversary.context.model = task.weights
-        if task.buffers:
-            self.buffer_median = BufferMedian(kind, ranks, placement, list(task.buffers.values()))
+        self.buffer_median = BufferMedian(exchange)
 
         self.optimizer, self.ddp = None, None  # with local steps, the workers have the optimiser
         if not config.local_steps:
             trained = list(task.parameters.values())
             self.optimizer = tasks.make_optimizer(config.optimizer, trained, config.lr)
             if ranks.group is not None:
-                self.ddp = replica.wrap(task, exchange, self._combine)
+                weak = weakref.proxy(self)  # a cycle through DDP's C++ would never be collected
+                self.ddp = replica.wrap(task, exchange, lambda: weak._combine())
             else:
                 for name, view in task.views(exchange.result).items():
                     task.parameters[name].grad = view
@@ -114,6 +118,8 @@ class Trainer:
         self.stopwatch.lap("compute")
 
     def _combine(self) -> None:
+        # For users' rules and attacks that draw from torch.
+        self.task.seed_torch(seeds.derive(self.config.seed, "combine", self._step))
         self._metrics = self.mode.combine(self._step, self._lr, self._acting, self._logged)
         self.stopwatch.lap("diagnostics")
 
@@ -127,8 +133,8 @@ class Trainer:
                 group["lr"] = self._lr
             self.optimizer.step()
         if task.buffers and not self.mode.waits:
-            own = list(workers.buffers.values())
-            self.buffer_median(own, list(task.buffers.values()), self._present)
+            own, computed = workers.buffers, self._present[self._present < self.computing]
+            self.buffer_median(list(own.values()), list(task.buffers.values()), computed)
         if workers.momenta is not None and self.mode.newcomers:
             workers.momenta[np.flatnonzero(np.isin(workers.own, self.mode.newcomers))] = 0
         self.stopwatch.lap("update")
@@ -152,7 +158,7 @@ class Trainer:
         exchange, momenta = self.exchange, self.workers.momenta
         state = exchange.state_dict()
         if exchange.attacker_hosts:
-            state["attack"] = self.ranks.share(state["attack"], exchange.attacker_hosts[-1])
+            state |= attack_state.from_hosts(exchange, state["attack"])
         if momenta is not None:
             counts = exchange.placement.counts
             others = momenta.new_empty(self.ranks.is_root * sum(counts[1:]), momenta.shape[1])
@@ -164,7 +170,7 @@ class Trainer:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.task.model.load_state_dict(state["model"])
-        self.exchange.load_state_dict(state)
+        self.exchange.load_state_dict({**state, "attack": attack_state.own(self.exchange, state)})
         self.mode.load_state_dict(state["mode"])
         if self.optimizer is not None:
             self.optimizer.load_state_dict(state["optimizer"])

@@ -33,13 +33,9 @@ class Workers:
         self._weights, self._row_views = task.views(task.weights), task.views(rows)
         shape = len(own), config.local_steps or 1, config.batch_size
         self._inputs, self._labels = (x.new_zeros(*shape, *x.shape[1:]) for x in task.train)
-        on_gpu = task.device.type == "cuda"
-        self._random = (
-            torch.cuda.default_generators[task.device.index] if on_gpu else torch.default_generator
-        )
         # A graph fixes the learning rate of local steps, and which workers compute.
         is_fixed = config.cohort_fraction == 1 and not config.local_steps
-        self._captures = on_gpu and is_fixed and is_capturable(task.model)
+        self._captures = rows.is_cuda and is_fixed and is_capturable(task.model)
         self._replay: Callable[[], None] | None = None
 
     def compute(
@@ -56,12 +52,13 @@ class Workers:
             return self._reset_buffers()
         self._load_batches(step, active)
         if poison is not None and poisoned is not None:
-            for place in np.flatnonzero(np.isin(active, poisoned)):
-                for inputs, labels in zip(self._inputs[place], self._labels[place], strict=True):
+            for i in np.flatnonzero(np.isin(active, poisoned)):
+                self._seed("poison", step, places[i])
+                for inputs, labels in zip(self._inputs[i], self._labels[i], strict=True):
                     inputs[:], labels[:] = poison.poison(inputs, labels, self.task.facts)
         if self._captures:
             self._replay = self._replay or captured(partial(self._update_all, places, lr, None))
-            self._seed(step, places[0])
+            self._seed("dropout", step, places[0])
             self._replay()
         else:
             self._update_all(places, lr, step)
@@ -79,8 +76,8 @@ class Workers:
         for source, out in zip(self.task.train, (self._inputs, self._labels), strict=True):
             torch.index_select(source, 0, index, out=out[: len(active)].flatten(0, 2))
 
-    def _seed(self, step: int, place: int) -> None:
-        self._random.manual_seed(seeds.derive(self.config.seed, "dropout", self.own[place], step))
+    def _seed(self, purpose: str, step: int, place: int) -> None:
+        self.task.seed_torch(seeds.derive(self.config.seed, purpose, self.own[place], step))
 
     def _reset_buffers(self) -> None:
         for name, buffer in self.buffers.items():
@@ -91,7 +88,7 @@ class Workers:
         groups = -(-len(places) // self.gradients.group_size)
         for group in np.array_split(np.arange(len(places)), groups):
             if step is not None:
-                self._seed(step, places[group[0]])
+                self._seed("dropout", step, places[group[0]])
             index, batch = as_slice(places[group]), as_slice(group)
             buffers = {name: buffer[index] for name, buffer in self.buffers.items()}
             update = self._train_locally if self.config.local_steps else self._gradient
