@@ -13,7 +13,7 @@ from ddp_byz.errors import BoundError, InputError
 from ddp_byz.studies.plan import Cell, run_name
 from ddp_byz.training.config import LOGISTICS, Config
 from ddp_byz.training.run import check
-from ddp_byz.training.settings_file import TYPES, check_settings, read_settings, typed
+from ddp_byz.training.settings_file import TYPES, check_settings, layered, read_settings, typed
 
 MAX_RUNS = 100_000
 
@@ -39,7 +39,7 @@ def read_grid(path: Path, overrides: Mapping[str, Any] | None = None) -> list[Ce
         for values in itertools.product(*axes.values()):
             point = dict(zip(axes, values, strict=True))
             try:
-                config = Config.of(**base | point | dict(overrides))
+                config = Config.of(**layered(base | point, overrides))
                 cell = Cell(config, run_name(config), refusal(replace(config, seed=0)))
             except InputError as error:
                 place = ", ".join(f"{key} {value}" for key, value in point.items())

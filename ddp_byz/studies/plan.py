@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ddp_byz.errors import InputError
-from ddp_byz.training.config import LOGISTICS, Config
+from ddp_byz.training.config import Config
 from ddp_byz.training.folder import SUMMARY
 
 PLAN = "sweep.json"
@@ -43,20 +43,15 @@ class Cell:
 
 def run_name(config: Config) -> str:
     """The digest covers all that decides the result, so a stale run is never reused."""
-    settings = json.dumps(decisive(config), sort_keys=True)
+    settings = json.dumps(config.decisive(), sort_keys=True)
     digest = hashlib.blake2b(settings.encode(), digest_size=6).hexdigest()
     rule = config.defense if config.mode == "hierarchical" else config.gar
     return f"{slug(rule)}-{slug(config.attack)}-seed{config.seed}-{digest}"
 
 
-def decisive(config: Config) -> dict[str, Any]:
-    """The settings that decide a run's result."""
-    return {key: value for key, value in vars(config).items() if key not in LOGISTICS}
-
-
 def varying(configs: Iterable[Config]) -> list[str]:
     """The decisive settings in which some of the configs differ."""
-    first, *others = map(decisive, configs)
+    first, *others = map(Config.decisive, configs)
     return [key for key in first if any(other[key] != first[key] for other in others)]
 
 

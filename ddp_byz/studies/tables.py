@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from ddp_byz.studies.plan import decisive, varying
+from ddp_byz.studies.plan import varying
 from ddp_byz.studies.results import Run
 from ddp_byz.studies.sections import CLEAN, INCOMPLETE, Repeats, Section, legend
 from ddp_byz.training.config import HIERARCHICAL_ONLY
@@ -102,7 +102,7 @@ def settings(runs: Sequence[Run]) -> Table:
     """The values that the runs were made with."""
     values = defaultdict[str, dict[str, None]](dict)
     for run in runs:
-        for key, value in decisive(run.config).items():
+        for key, value in run.config.decisive().items():
             if value is not None and (run.config.mode != "flat" or key not in HIERARCHICAL_ONLY):
                 values[key][str(value)] = None
     rows = [[key, "; ".join(taken)] for key, taken in values.items()]

@@ -15,7 +15,7 @@ from jsonargparse import ArgumentParser
 from ddp_byz import specs
 from ddp_byz.errors import InputError, unknown
 from ddp_byz.training.config import HIERARCHICAL_DEFAULTS, HIERARCHICAL_ONLY, SPECS, Config, flag
-from ddp_byz.training.settings_file import TYPES, read_settings, typed
+from ddp_byz.training.settings_file import TYPES, layered, read_settings, typed
 
 DESCRIPTION = """Train while some workers lie. For several ranks, start it as
   torchrun --standalone --nproc_per_node=4 -m ddp_byz.train --gar krum --attack seesaw
@@ -52,13 +52,8 @@ def parse_arguments(argv: Sequence[str] | None = None) -> Arguments:
 
 
 def make_config(*layers: Mapping[str, Any]) -> Config:
-    """The config from layers of checked settings, each of which wins over those before it."""
-    settings: dict[str, Any] = {}
-    for layer in layers:
-        if "epochs" in layer:  # an earlier layer's steps would leave it without effect
-            settings.pop("steps", None)
-        settings |= layer
-    config = Config.of(**settings)
+    """The config from layers of checked settings."""
+    config = Config.of(**layered(*layers))
     for name in HIERARCHICAL_ONLY:
         if config.mode == "flat" and getattr(config, name) != getattr(Config, name):
             raise InputError(f"{flag(name)} has no effect in flat mode: add --mode hierarchical.")

@@ -1,11 +1,14 @@
 """The attack-free runs that calibrate the detector, made by all ranks as the server asks."""
 
 import dataclasses
+import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
 
-from ddp_byz import cohorts, seeds
+from ddp_byz import cohorts, seeds, specs
 from ddp_byz.errors import InputError
-from ddp_byz.training.config import LOGISTICS, Config
+from ddp_byz.training.config import SPECS, Config
 from ddp_byz.training.modes import Hierarchical
 from ddp_byz.training.task import Task
 from ddp_byz.training.trainer import Trainer
@@ -46,9 +49,8 @@ def calibrate(trainer: Trainer, on_round: Callable[[], None] = lambda: None) -> 
         del runs[index]
 
     def lead() -> None:
-        settings = {k: v for k, v in config.as_dict().items() if k not in LOGISTICS}
         try:
-            cohorts.calibrated(detector, settings | {"device": ranks.device.type}, clean_run)
+            cohorts.calibrated(detector, _causes(config) | {"device": ranks.device.type}, clean_run)
         except InputError:
             ranks.share(None)
             raise
@@ -57,3 +59,13 @@ def calibrate(trainer: Trainer, on_round: Callable[[], None] = lambda: None) -> 
     while not ranks.is_root and (request := ranks.share(None)) is not None:
         propose(*request)
     ranks.on_root(lead)
+
+
+def _causes(config: Config) -> dict[str, Any]:
+    """What clean runs depend on: the settings, and users' modules, which change under one name."""
+    causes = config.decisive()
+    for key in SPECS:
+        module = specs.parse(causes[key]).name.rpartition(".")[0]
+        if file := getattr(sys.modules.get(module), "__file__", None):
+            causes[f"{key} source"] = Path(file).read_bytes()
+    return causes

@@ -117,6 +117,10 @@ class Config:
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
+    def decisive(self) -> dict[str, Any]:
+        """The settings that decide a run's result."""
+        return {key: value for key, value in vars(self).items() if key not in LOGISTICS}
+
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")

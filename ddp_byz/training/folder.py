@@ -87,6 +87,11 @@ class RunFolder:
         (self.path / SUMMARY).unlink(missing_ok=True)
         self.write(CONFIG, lambda file: file.write(dump_config(config).encode()))
 
+    def withdraw(self) -> None:
+        """Undo `start` for a run refused before its first step, so that other settings may try."""
+        if not (self.path / METRICS).exists():
+            (self.path / CONFIG).unlink()
+
     def save_checkpoint(self, state: dict[str, Any]) -> None:
         def save(file: IO[bytes]) -> None:
             try:

@@ -1,12 +1,15 @@
 """Gradients of a group of workers: all at once by `vmap` where that is faster, else one by one."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
-from torch.func import functional_call, grad_and_value, vmap
+from torch.func import grad_and_value, vmap
 from torch.nn.functional import cross_entropy
+from torch.nn.utils.stateless import _reparametrize_module
 
 from ddp_byz.training.task import Task
 
@@ -41,14 +44,11 @@ class Gradients:
             for name, w in weights.items()
         }
         if self.is_batched:
-            logits = vmap(self._logits, randomness="different")(leaves | buffers, inputs)
-        else:
-            alone = {name: tensor.squeeze(0) for name, tensor in (leaves | buffers).items()}
-            logits = self._logits(alone, inputs[0])[None]
-        losses = cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
-        losses = losses.view_as(labels).mean(dim=1)
-        found = torch.autograd.grad(losses.sum(), list(leaves.values()), materialize_grads=True)
-        return dict(zip(leaves, found, strict=True)), losses.detach()
+            logits = vmap(self._logits_with, randomness="different")(leaves | buffers, inputs)
+            return _backward(logits, labels, leaves)
+        # Checkpointed layers run again in the backward pass, and must find the worker's weights.
+        with self._holding({name: t.squeeze(0) for name, t in (leaves | buffers).items()}):
+            return _backward(self._logits(inputs[0])[None], labels, leaves)
 
     def _of_shared_weights(
         self, weights: Tensors, *batched: Any, randomness: str = "different"
@@ -58,14 +58,28 @@ class Gradients:
         def loss(
             weights: Tensors, buffers: Tensors, inputs: torch.Tensor, labels: torch.Tensor
         ) -> torch.Tensor:
-            chances = self._logits(weights | buffers, inputs).log_softmax(dim=1)
+            chances = self._logits_with(weights | buffers, inputs).log_softmax(dim=1)
             return -chances.gather(1, labels[:, None]).mean()  # vmap's cross_entropy is slow
 
         return vmap(grad_and_value(loss), (None, 0, 0, 0), randomness=randomness)(weights, *batched)
 
-    def _logits(self, state: Tensors, inputs: torch.Tensor) -> torch.Tensor:
+    def _logits_with(self, state: Tensors, inputs: torch.Tensor) -> torch.Tensor:
+        with self._holding(state):
+            return self._logits(inputs)
+
+    def _logits(self, inputs: torch.Tensor) -> torch.Tensor:
         with self.task.autocast():
-            return functional_call(self.task.model, state, (inputs,)).float()
+            return self.task.model(inputs).float()
+
+    @contextmanager
+    def _holding(self, state: Tensors) -> Iterator[None]:
+        """The model with other weights and buffers, as within `functional_call`."""
+        after = dict(state)
+        with _reparametrize_module(self.task.model, after, tie_weights=True):
+            yield
+        for name in self.task.buffers:
+            if after[name] is not state[name]:  # the model assigned to it
+                state[name].copy_(after[name].detach())
 
     def _batches_well(self) -> bool:
         """On a CPU, only dense layers gain, and dropout must be drawn for each worker alone."""
@@ -82,6 +96,15 @@ class Gradients:
         except (RuntimeError, ValueError, TypeError):  # the loop will raise any true fault again
             return False
         return True
+
+
+def _backward(
+    logits: torch.Tensor, labels: torch.Tensor, leaves: Tensors
+) -> tuple[Tensors, torch.Tensor]:
+    losses = cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
+    losses = losses.view_as(labels).mean(dim=1)
+    found = torch.autograd.grad(losses.sum(), list(leaves.values()), materialize_grads=True)
+    return dict(zip(leaves, found, strict=True)), losses.detach()
 
 
 def is_capturable(model: nn.Module) -> bool:
@@ -101,6 +124,10 @@ def captured(work: Callable[[], None]) -> Callable[[], None]:
         work()  # libraries choose their kernels and allocate in the first run
     torch.cuda.current_stream().wait_stream(stream)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        work()
+    gc.disable()  # freeing an earlier run's graph would spoil the capture
+    try:
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            work()
+    finally:
+        gc.enable()
     return graph.replay

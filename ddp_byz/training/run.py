@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from ddp_byz import cohorts, specs, tasks
+from ddp_byz import cohorts, tasks
 from ddp_byz.distributed.launch import job_name, pick_device
 from ddp_byz.distributed.ranks import Ranks
 from ddp_byz.errors import InputError, Stopped
@@ -29,9 +29,7 @@ def check(config: Config) -> None:
     parts = ("dataset", "partition", "model", "optimizer", "schedule")
     tasks.check_specs(**{part: getattr(config, part) for part in parts})
     if choose_players(config).defense is not None:
-        name, options = specs.parse(config.detector)
-        options.pop("calibration", None)
-        specs.resolve(str(specs.Spec(name, options)), cohorts.DETECTORS, "detector", ["model"])
+        cohorts.find_detector(config.detector)
 
 
 def run(
@@ -51,7 +49,7 @@ def run(
 
 
 class Run:
-    """Every rank runs this. Only rank 0 has the folder, and touches files within `on_root`."""
+    """Every rank runs this. Only rank 0 has the folder; `on_root` shares its errors."""
 
     def __init__(self, trainer: Trainer, display: Display, cleanup: ExitStack) -> None:
         self.trainer, self.config, self.ranks = trainer, trainer.config, trainer.ranks
@@ -63,12 +61,14 @@ class Run:
         if summary is None:
             self.display.announce(self.config, self.ranks, self.trainer.steps, self.path)
             self.cleanup.callback(self.display.stop)
-            if checkpoint is None:
-                calibrate(self.trainer, self.display.calibrating)
-            else:
+            if checkpoint is not None:
                 self.trainer.load_state_dict(checkpoint)
                 self.progress = Progress(**checkpoint["progress"])
                 self.display.say(f"Resuming after step {self.progress.step}.")
+            # Before the long calibration, so that `--resume` alone finds the settings.
+            self.ranks.on_root(lambda: self.folder.start(self.config))
+            if checkpoint is None:
+                self._calibrate()
             del checkpoint
             self.ranks.on_root(self._start_log)
             diverged = self._train()
@@ -76,6 +76,14 @@ class Run:
         self.display.stop()
         self.display.conclude(summary, self.path)
         return summary
+
+    def _calibrate(self) -> None:
+        try:
+            calibrate(self.trainer, self.display.calibrating)
+        except InputError:
+            if self.ranks.is_root:
+                self.folder.withdraw()
+            raise
 
     def _train(self) -> bool:
         """Returns whether the run diverged."""
@@ -127,7 +135,6 @@ class Run:
         return folder.path, None, checkpoint
 
     def _start_log(self) -> None:
-        self.folder.start(self.config)
         self.log = MetricsLog(self.path, dump_config(self.config), self.progress.metrics_bytes)
         self.cleanup.callback(self.log.close)
 

@@ -33,6 +33,11 @@ def test_a_grid_is_the_product_of_its_lists_over_the_file(grid):
     ]
 
 
+def test_epochs_that_are_set_replace_the_files_steps(grid):
+    (cell,) = grid("steps: 500\ngrid: {gar: mean}", epochs=1)
+    assert (cell.config.epochs, cell.config.steps) == (1, None)
+
+
 def test_a_list_of_grids_is_their_union_with_each_run_once(grid):
     cells = grid(
         "grid:\n"

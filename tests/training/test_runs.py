@@ -13,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from ddp_byz import InputError
 from ddp_byz.errors import Stopped
 from ddp_byz.train import main
+from ddp_byz.training.arguments import parse_arguments
 from ddp_byz.training.folder import RunFolder
 from ddp_byz.training.run import Run
 from tests.training import toys
@@ -85,6 +86,33 @@ def test_sharded_state_is_saved_whole(four_ranks, tmp_path):
         four_ranks(train_on_ranks, size, tmp_path / "moved", resume=True, **settings)
     train(tmp_path / "moved", resume=True, **STATEFUL["histories"])
     torch.testing.assert_close(model_in(tmp_path / "moved"), model_in(tmp_path / "whole"))
+
+
+@pytest.mark.parametrize("exchange", ["root", "sharded"])
+def test_a_corruption_resumes_with_the_state_of_each_rank(four_ranks, exchange, tmp_path):
+    settings = {"attack": f"{toys.__name__}.Stale", "exchange": exchange}
+    train(tmp_path / "whole", **settings)
+    four_ranks(train_on_ranks, 4, tmp_path / "cut", steps=4, **settings)
+    with pytest.raises(InputError, match="as many ranks as before: 4"):
+        train(tmp_path / "cut", resume=True, **settings)
+    four_ranks(train_on_ranks, 4, tmp_path / "cut", resume=True, **settings)
+    assert torch.equal(model_in(tmp_path / "cut"), model_in(tmp_path / "whole"))
+
+
+def test_resume_alone_goes_on_from_a_kill_during_calibration(tmp_path, monkeypatch):
+    def killed(*_):
+        raise Killed
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr("ddp_byz.training.run.calibrate", killed)
+        train(tmp_path, **COHORTS)
+    assert parse_arguments(["--resume", "--out", str(tmp_path)]).config == toys.config(**COHORTS)
+
+
+def test_a_refused_calibration_leaves_the_folder_free(tmp_path):
+    with pytest.raises(InputError, match="Cannot read the calibration"):
+        train(tmp_path, detector="vae:calibration=missing.pt", **COHORTS)
+    assert train(tmp_path)["steps"] == 12
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])

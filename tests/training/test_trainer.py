@@ -1,10 +1,12 @@
 import copy
 import gc
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from torch.nn.functional import cross_entropy
 
 from ddp_byz import InputError
@@ -14,7 +16,9 @@ from ddp_byz.training.calibration import calibrate
 from tests.training import toys
 from tests.training.toys import COHORTS, model_in, train, train_on_ranks, trainer
 
-NORMED, BRANCHING = f"{toys.__name__}.normed", f"{toys.__name__}.Branching"
+NORMED, BRANCHING, CENTRED, CHECKPOINTED = (
+    f"{toys.__name__}.{name}" for name in ("normed", "Branching", "Centred", "Checkpointed")
+)
 
 
 @pytest.fixture(autouse=True)
@@ -49,7 +53,7 @@ def test_every_attack_runs_in_cohorts(attack):
 
 
 @pytest.mark.parametrize("local_steps", [None, 3])
-@pytest.mark.parametrize("model", ["mlp", NORMED, BRANCHING])
+@pytest.mark.parametrize("model", ["mlp", NORMED, BRANCHING, CENTRED, CHECKPOINTED])
 def test_steps_equal_a_plain_loop_over_copies_of_the_model(model, local_steps, device_name):
     settings = {
         "workers": 3,
@@ -81,6 +85,41 @@ def test_steps_equal_a_plain_loop_over_copies_of_the_model(model, local_steps, d
             torch.testing.assert_close(buffer, torch.stack(own).median(dim=0).values)
 
 
+@pytest.mark.parametrize("local_steps", [None, 2])
+def test_batchnorm_is_the_same_for_workers_batched_as_on_a_gpu(local_steps):
+    alone, batched = (trainer(model=NORMED, optimizer="sgd", local_steps=local_steps) for _ in "ab")
+    batched.workers.gradients.is_batched, batched.workers.gradients.group_size = True, 4
+    for made in (alone, batched):
+        made.step(0)
+    torch.testing.assert_close(batched.task.model.state_dict(), alone.task.model.state_dict())
+
+
+def test_attackers_who_compute_nothing_do_not_hold_statistics_back():
+    made = trainer(model=NORMED, attack="ipm", byzantine=6)
+    made.step(0)
+    honest = made.workers.buffers["1.running_mean"][:5]
+    assert made.task.buffers["1.running_mean"].equal(honest.median(dim=0).values) and honest.all()
+
+
+def test_a_backdoor_that_does_not_fit_the_data_is_refused_before_any_folder(tmp_path):
+    with pytest.raises(InputError, match="target must be below 4"):
+        train(tmp_path / "run", attack="backdoor:target=4,start=5")
+    assert not (tmp_path / "run").exists()
+
+
+def is_freed():
+    made = trainer(group=dist.group.WORLD)
+    made.step(0)
+    watched = weakref.ref(made.exchange)
+    del made
+    gc.collect()
+    return watched() is None
+
+
+def test_a_trainer_under_ddp_is_freed(four_ranks):
+    assert four_ranks(is_freed) == [True] * 4
+
+
 def test_dropout_differs_by_step_and_repeats_by_seed(device_name):
     made = trainer(model=f"{NORMED}:dropout=0.5", workers=1, holdout=0.999, device=device_name)
     rows = []
@@ -97,6 +136,10 @@ CASES = {
     "batchnorm": {"model": f"{NORMED}:dropout=0.2", "gar": "fltrust", "attack": "backdoor"},
     "local": {"local_steps": 2, "gar": "median", "attack": "noise:probability=0.5"},
     "tiny_shares": {"partition": "dirichlet:alpha=0.01", "gar": "faba", "attack": "label_flip"},
+    "users_draws": {
+        "gar": f"{toys.__name__}.random_row",
+        "attack": f"{toys.__name__}.RandomLabels",
+    },
     "cohorts": COHORTS | {"attack": "sign_flip"},
     "some_cohorts": COHORTS
     | {"attack": "ipm", "cohort_fraction": 0.5, "model": NORMED, "defense": "none"},
@@ -173,6 +216,16 @@ def test_a_round_with_every_cohort_flagged_leaves_the_model(tmp_path):
     before = copy.deepcopy(made.task.model.state_dict())
     assert made.step(0)["flagged"] == 6
     torch.testing.assert_close(made.task.model.state_dict(), before, atol=0, rtol=0)
+
+
+def test_a_calibration_is_not_reused_once_a_users_module_has_changed(tmp_path, monkeypatch):
+    seen, module = [], tmp_path / "changing.py"
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("ddp_byz.cohorts.calibrated", lambda _, causes, __: seen.append(causes))
+    for comment in ("", "", "# edited"):
+        module.write_text(f"from {toys.__name__} import normed {comment}")
+        calibrate(trainer(model="changing.normed", **COHORTS))
+    assert seen[0] == seen[1] != seen[2]
 
 
 def test_rows_that_cannot_fit_are_refused_at_once():

@@ -8,8 +8,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
-from ddp_byz import Rule
+from ddp_byz import Corruption, Rule
 from ddp_byz.distributed.launch import pick_device
 from ddp_byz.distributed.ranks import Ranks
 from ddp_byz.training.config import Config
@@ -51,6 +52,45 @@ class Branching(nn.Module):
         return self.dense(x.flatten(1) if x.sum().item() > 0 else -x.flatten(1))
 
 
+class Centred(nn.Module):
+    """It assigns to its buffer, where BatchNorm writes in place."""
+
+    def __init__(self, shape, classes):
+        super().__init__()
+        self.dense = nn.Linear(36, classes)
+        self.register_buffer("centre", torch.zeros(36))
+
+    def forward(self, x):
+        if self.training:
+            self.centre = self.centre.lerp(x.flatten(1).mean(dim=0), 0.1)
+        return self.dense(x.flatten(1) - self.centre)
+
+
+class Checkpointed(nn.Sequential):
+    def __init__(self, shape, classes):
+        super().__init__(nn.Flatten(), nn.Linear(36, 8), nn.Tanh(), nn.Linear(8, classes))
+
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+class Stale(Corruption):
+    """Each attacker sends its update of the step before."""
+
+    def corrupt(self, own):
+        sent, self.state["last"] = self.state.get("last", own), own
+        return sent
+
+
+class RandomLabels(Corruption):
+    def poison(self, inputs, labels, facts):
+        return inputs, torch.randint_like(labels, facts.classes)
+
+
+def random_row(updates, f):
+    return updates[torch.randint(len(updates), ()).item()]
+
+
 class Interrupted(Rule):
     """The median, whose process sends itself the signal that FAULT names, once, at step 7."""
 
@@ -68,10 +108,10 @@ def config(**settings):
     return Config.of(**SETTINGS | {"steps": 12, "log_every": 1} | settings)
 
 
-def trainer(**settings):
+def trainer(group=None, **settings):
     made = config(**settings)
     device = pick_device(made.device)
-    return Trainer(made, Ranks(device), Task(made, device))
+    return Trainer(made, Ranks(device, group), Task(made, device))
 
 
 def train(out, resume=False, **settings):
