@@ -77,7 +77,7 @@ def gram(rows: Rows, anchor: int | None) -> np.ndarray:
 
 def _gram_shape(n: int) -> tuple[int, int, int]:
     """The side of a program's square, the columns that it reads at a time, and its warps."""
-    return (16, 64, 1) if n <= 16 else (32, 32, 1) if n <= 32 else (64, 32, 4)
+    return (16, 64, 1) if n <= 16 else (32, 32, 1) if n <= 32 else (64, 32, 8)
 
 
 def measure(rows: Rows) -> np.ndarray:

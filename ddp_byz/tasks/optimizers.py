@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, optim
 
+from ddp_byz import specs
 from ddp_byz.errors import InputError
 from ddp_byz.tasks.options import Fraction, NonNegative, Positive, find
 
@@ -53,6 +54,9 @@ def find_optimizer(spec: str) -> partial[Any]:
     build = find(spec, OPTIMIZERS, "optimizer", given=["params", "parameters", "lr"])
     if build.func is sgd and build.keywords.get("nesterov") and not build.keywords.get("momentum"):
         raise InputError("sgd:nesterov needs momentum. Write sgd:momentum=0.9,nesterov=true.")
+    step = getattr(build.func, "step", None)
+    if step and any(p.default is p.empty for p in specs.parameters(step, ["self"]).values()):
+        raise InputError(f"The optimizer {spec} needs a closure, but a step has one gradient only.")
     return build
 
 

@@ -47,3 +47,8 @@ def test_steps_equal_torchs_plain_optimiser(spec, name, options):
 def test_torchs_own_refusal_names_the_spec():
     with pytest.raises(InputError, match=r"RMSprop:alpha=-1\. Invalid alpha"):
         make_optimizer("torch.optim.RMSprop:alpha=-1", [torch.zeros(1)], 0.1)
+
+
+def test_an_optimizer_that_needs_a_closure_is_refused():
+    with pytest.raises(InputError, match="needs a closure"):
+        make_optimizer("torch.optim.LBFGS", [torch.zeros(1, requires_grad=True)], 0.1)
