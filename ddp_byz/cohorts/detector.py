@@ -16,7 +16,7 @@ from ddp_byz.cohorts.vae import VAE
 from ddp_byz.errors import InputError
 
 DETECTORS: specs.Table = {"vae": VAE}
-FORMAT_VERSION = 5  # of a calibration: raise it with any change to what one holds or means
+FORMAT_VERSION = 1  # of a calibration: a change to what one holds or means needs a migration
 
 
 class Scorer(Protocol):
