@@ -10,10 +10,10 @@ import torch
 
 from ddp_byz.errors import InputError, Stopped
 from ddp_byz.studies.plan import Cell
-from ddp_byz.training.folder import CHECKPOINT
+from ddp_byz.training.folder import CALIBRATION, CHECKPOINT
 from ddp_byz.training.run import run
 
-BULKY = (CHECKPOINT, "events.out.tfevents.*")
+BULKY = (CHECKPOINT, CALIBRATION, "events.out.tfevents.*")
 
 
 def serve(pipe: Connection) -> None:

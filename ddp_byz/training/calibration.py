@@ -20,9 +20,9 @@ CLEAN |= {"steps": ROUNDS, "epochs": 1, "schedule": "constant", "log_every": 1, 
 
 
 def calibrate(trainer: Trainer, on_round: Callable[[], None] = lambda: None) -> None:
-    if not isinstance(trainer.mode, Hierarchical) or trainer.mode.server.detector is None:
+    detector, ranks = trainer.mode.detector, trainer.ranks
+    if detector is None:
         return
-    detector, ranks = trainer.mode.server.detector, trainer.ranks
     config: Config = dataclasses.replace(trainer.config, **CLEAN)  # type: ignore[arg-type]
     runs: dict[int, Trainer] = {}
 
@@ -36,7 +36,7 @@ def calibrate(trainer: Trainer, on_round: Callable[[], None] = lambda: None) -> 
         else:
             runs[index].apply()
         runs[index].propose(step)
-        mode = runs[index].mode
+        mode = (runs.pop(index) if step == ROUNDS - 1 else runs[index]).mode
         assert isinstance(mode, Hierarchical)
         return mode.round
 
@@ -46,7 +46,6 @@ def calibrate(trainer: Trainer, on_round: Callable[[], None] = lambda: None) -> 
             assert round is not None
             on_round()
             yield round
-        del runs[index]
 
     def lead() -> None:
         try:

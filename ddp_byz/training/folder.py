@@ -22,7 +22,7 @@ RUNS = Path("runs")
 FILES = CONFIG, METRICS, CHECKPOINT, SUMMARY = (
     *("config.yaml", "metrics.jsonl", "checkpoint.pt", "summary.json"),
 )
-JOB, LOCK = ".job", ".lock"
+CALIBRATION, JOB, LOCK = "calibration.pt", ".job", ".lock"
 MAY_CHANGE = (*LOGISTICS, "steps", "epochs", "log_every", "eval_every")
 
 
@@ -93,13 +93,19 @@ class RunFolder:
             (self.path / CONFIG).unlink()
 
     def save_checkpoint(self, state: dict[str, Any]) -> None:
+        self._save(CHECKPOINT, {"format_version": FORMAT_VERSION, **state})
+
+    def save_calibration(self, state: dict[str, Any]) -> None:
+        self._save(CALIBRATION, state)
+
+    def _save(self, name: str, state: dict[str, Any]) -> None:
         def save(file: IO[bytes]) -> None:
             try:
-                torch.save({"format_version": FORMAT_VERSION, **state}, file)
+                torch.save(state, file)
             except RuntimeError as error:  # torch wraps the error of a full disk
                 raise error.__context__ or error from None
 
-        self.write(CHECKPOINT, save)
+        self.write(name, save)
 
     def save_summary(self, summary: dict[str, Any]) -> None:
         text = json.dumps(summary, indent=2, allow_nan=False) + "\n"

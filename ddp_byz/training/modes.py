@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ddp_byz import seeds
-from ddp_byz.cohorts import CohortSizes, Round, Server, Verdict, draw_cohorts
+from ddp_byz.cohorts import CohortSizes, Detector, Round, Server, Verdict, draw_cohorts
 from ddp_byz.distributed.edges import cohort_means
 from ddp_byz.distributed.exchange import Exchange
 from ddp_byz.training.config import Config
@@ -24,6 +24,7 @@ class Flat:
         self.config, self.exchange, self.counts = config, exchange, counts
         self.attackers = np.arange(config.workers - config.attackers, config.workers)
         self.newcomers: list[int] = []  # workers whose place a new one has just taken
+        self.detector: Detector | None = None
         self.waits = False  # whether this step leaves the model as it is
         exchange.rule.context.counts = counts
 
@@ -63,7 +64,7 @@ class Hierarchical(Flat):
         self, config: Config, exchange: Exchange, counts: np.ndarray, task: Task, server: Server
     ) -> None:
         super().__init__(config, exchange, counts)
-        self.task, self.server = task, server
+        self.task, self.server, self.detector = task, server, server.detector
         self.sizes = CohortSizes.parse(config.cohort_size, config.workers)
         self.removals: list[dict[str, Any]] = []
         self.round: Round | None = None  # the last that the server saw

@@ -84,6 +84,8 @@ class Run:
             if self.ranks.is_root:
                 self.folder.withdraw()
             raise
+        if detector := self.trainer.mode.detector:
+            self.ranks.on_root(lambda: self.folder.save_calibration(detector.state_dict()))
 
     def _train(self) -> bool:
         """Returns whether the run diverged."""

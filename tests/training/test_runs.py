@@ -221,3 +221,13 @@ def test_a_folder_of_format_1_opens_and_resumes(name, tmp_path):
     assert after[: old["steps"]] == before and len(after) == 12
     assert summary["loss"] == pytest.approx(expected["loss"], rel=1e-3)
     assert summary.get("attackers_removed") == expected.get("attackers_removed")
+
+
+def test_a_runs_calibration_serves_another_run_but_not_another_model(tmp_path):
+    settings = COHORTS | {"attack": "sign_flip"}
+    train(tmp_path / "first", **settings)
+    settings["detector"] = f"vae:calibration={tmp_path / 'first/calibration.pt'}"
+    train(tmp_path / "second", **settings)
+    assert_same_run(tmp_path / "second", tmp_path / "first")
+    with pytest.raises(InputError, match="made for another --model"):
+        train(tmp_path / "third", model="mlp", **settings)
