@@ -4,15 +4,13 @@ eval_every: 5
 
 grid:
   - cohort_size: &sizes [2, 4, 6, 2-6]
-    attack: [sign_flip, noise, backdoor]
-    defense: [none, drop, scoring, bayesian, belief]
+    attack: &attacks [sign_flip, noise, backdoor]
+    defense: [scoring, bayesian, belief]
     seed: &seeds [0, 1, 2, 3, 4]
 
-  # Clean training: the curves' reference.
-  - cohort_size: *sizes
-    attack: none
-    defense: [none, belief]
-    seed: *seeds
+  # The curves' references: clean training, no defence, and dropping cohorts without removal.
+  - {cohort_size: *sizes, attack: none, defense: none, seed: *seeds}
+  - {cohort_size: *sizes, attack: *attacks, defense: [none, drop], seed: 0}
 
   # Does belief remove anyone when no one attacks?
   - cohort_size: 4
