@@ -18,7 +18,8 @@ grid:
   - {partition: iid, attack: "sign_flip:of=delta", seed: *seeds}
 
   # Another model, and other data.
-  - {model: cnn, device: auto, attack: sign_flip, seed: *seeds}
+  - {model: cnn, precision: bf16, workers: 12, byzantine: 4, cohort_size: 2, steps: 30,
+     attack: sign_flip, device: auto}
   - {dataset: fashion_mnist, attack: sign_flip, seed: *seeds}
 
   # Few clients, in pairs.
