@@ -75,7 +75,9 @@ def test_offsets_are_64_bit(device_name):
 
 @pytest.mark.parametrize("job", ["interpret", "compile_ahead"])
 def test_triton_without_a_gpu(job):
-    pytest.importorskip("triton")
+    is_old = pytest.importorskip("triton").__version__.startswith("3.6")
+    if job == "interpret" and is_old and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
+        pytest.skip("Triton 3.6's interpreter cannot run any loop under NumPy 2.4")
     settings = {"TRITON_INTERPRET": str(int(job == "interpret")), "CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, "-W", "ignore", kernel_checks.__file__, job]
     result = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
