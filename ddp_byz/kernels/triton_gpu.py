@@ -20,7 +20,6 @@ KINDS = {
 }
 NETWORK_ROWS = 128  # a thread has 255 registers
 SELECTION_ROWS = 4096
-PROGRAMS = 2048  # enough to fill a large GPU, and few enough to sum their results quickly
 
 _compiled: dict[tuple[Any, ...], Any] = {}
 
@@ -28,7 +27,7 @@ _compiled: dict[tuple[Any, ...], Any] = {}
 def combine(rows: Rows, mix: np.ndarray, out: torch.Tensor) -> None:
     addresses, weights = rows.terms(mix)
     m, terms = addresses.shape
-    block, unroll = (1024, 1) if terms == 1 else (512, 4)
+    block, unroll = (1024, 1) if terms == 1 else (256, 4)
     arguments = out.data_ptr(), out.stride(0) * out.element_size(), rows.width, m, terms
     grid = m * _ceil(rows.width, block), 1
     _launch(programs.combine, grid, 4, rows, (addresses, weights), arguments, (block, unroll))
@@ -41,7 +40,8 @@ def order_mean(
     n, terms = table[0].shape
     arguments = out.data_ptr(), rows.width, terms
     if n <= NETWORK_ROWS:
-        block = 512 if n <= 16 else 256 if n <= 32 else 128
+        registers = n * (1 + nearest) * (1 + (rows.dtype == torch.float64))  # for each column
+        block = 512 if registers <= 32 else 256 if registers <= 64 else 128
         constants = n, count, nearest, mix is not None, _wires(n, count, nearest), block
         grid = _ceil(rows.width, block), 1
         _launch(programs.order_mean_by_network, grid, 4, rows, table, arguments, constants)
@@ -67,7 +67,9 @@ def gram(rows: Rows, anchor: int | None) -> np.ndarray:
     n = len(rows.addresses)
     side, block, warps = _gram_shape(n)
     tiles = _ceil(n, side) ** 2
-    shares = max(1, min(2 * PROGRAMS // (tiles * warps), rows.width // (4 * block)))
+    shares = max(
+        1, min(_warps(rows.device) * (1 + (n > 32)) // (tiles * warps), rows.width // (4 * block))
+    )
     partial = torch.empty(shares, n, n, dtype=torch.float64, device=rows.device)
     arguments = partial.data_ptr(), rows.width, n, anchor or 0
     constants = anchor is not None, tiles == 1, side, block
@@ -77,16 +79,23 @@ def gram(rows: Rows, anchor: int | None) -> np.ndarray:
 
 def _gram_shape(n: int) -> tuple[int, int, int]:
     """The side of a program's square, the columns that it reads at a time, and its warps."""
-    return (16, 64, 1) if n <= 16 else (32, 32, 1) if n <= 32 else (64, 32, 8)
+    return (16, 64, 1) if n <= 16 else (32, 32, 2) if n <= 32 else (64, 16, 4)
 
 
 def measure(rows: Rows) -> np.ndarray:
     n = len(rows.addresses)
-    shares = max(1, min(PROGRAMS // n, rows.width // 4096))
+    shares = max(1, min(_warps(rows.device) // n, rows.width // 4096))
     partial = torch.empty(shares, 3, n, dtype=torch.float64, device=rows.device)
     arguments = partial.data_ptr(), rows.width, n
     _launch(programs.measure, (n, shares), 4, rows, (rows.addresses,), arguments, (1024,))
     return partial.sum(dim=0).cpu().numpy()
+
+
+@cache
+def _warps(device: torch.device) -> int:
+    """Enough to fill the GPU, and few enough to sum their results quickly."""
+    is_gpu = device.type == "cuda"  # Triton's interpreter takes CPU tensors
+    return 16 * (torch.cuda.get_device_properties(device).multi_processor_count if is_gpu else 4)
 
 
 def _ceil(total: int, part: int) -> int:

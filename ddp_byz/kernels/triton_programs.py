@@ -284,9 +284,11 @@ def gram(
             a = _panel(table, i, n, anchor, columns, d, KIND, CENTRED)
             b = a if SINGLE else _panel(table, j, n, anchor, columns, d, KIND, CENTRED)
             total = tl.dot(a, tl.trans(b), total, out_dtype=tl.float64)
-        across, partial = tl.trans(j), _at(out, tl.float64) + share.to(tl.int64) * n * n
-        tl.store(partial + i * n + across, total, mask=(i <= across) & (across < n))
-        tl.store(partial + across * n + i, total, mask=(i < across) & (across < n))
+        across = left + tl.arange(0, SIDE)[None, :]
+        partial = _at(out, tl.float64) + share.to(tl.int64) * n * n
+        tl.store(partial + i * n + across, total, mask=(i < n) & (across < n))
+        if not SINGLE and top < left:
+            tl.store(partial + across * n + i, total, mask=across < n)
 
 
 @program
