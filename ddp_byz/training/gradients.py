@@ -16,7 +16,7 @@ from ddp_byz.training.task import Task
 Tensors = dict[str, torch.Tensor]
 # The most weights, over all its workers, that a group may hold. On a CPU they should stay in
 # the cache; on a GPU, larger models fill the device without help.
-GROUP_WEIGHTS = {"cpu": 1 << 22, "cuda": 1 << 25}
+GROUP_WEIGHTS = {"cpu": 1 << 21, "cuda": 1 << 25}
 
 
 class Gradients:

@@ -108,15 +108,26 @@ class Workers:
     def _train_locally(
         self, buffers: Tensors, inputs: torch.Tensor, labels: torch.Tensor, lr: float
     ) -> tuple[Tensors, torch.Tensor]:
-        local = {name: w.expand(len(inputs), *w.shape).clone() for name, w in self._weights.items()}
-        trained = [w if self.gradients.is_batched else w[0] for w in local.values()]
+        is_batched = self.gradients.is_batched
+
+        def turned(copies: torch.Tensor) -> torch.Tensor:
+            """`vmap` gives a dense layer's gradients transposed, so its weights are kept so."""
+            return copies.mT if is_batched and copies.ndim == 3 else copies
+
+        starts = {name: turned(w[None]).contiguous() for name, w in self._weights.items()}
+        copies = [w.expand(len(inputs), *w.shape[1:]).clone() for w in starts.values()]
+        local = dict(zip(starts, map(turned, copies), strict=True))
+        trained = [w if is_batched else w[0] for w in copies]
         optimizer = tasks.make_optimizer(self.config.optimizer, trained, lr)
         losses = []
         for batch in zip(inputs.unbind(1), labels.unbind(1), strict=True):
             gradients, loss = self.gradients(local, buffers, *batch, own_weights=True)
             for weight, gradient in zip(trained, gradients.values(), strict=True):
-                weight.grad = gradient.contiguous().view_as(weight)
+                weight.grad = turned(gradient).contiguous().view_as(weight)
             optimizer.step()
             losses.append(loss)
-        changes = {name: torch.sub(self._weights[name], w, out=w) for name, w in local.items()}
-        return changes, torch.stack(losses).mean(dim=0)
+            del gradients, gradient  # so that the next step's reuse their memory
+            optimizer.zero_grad()
+        for start, weights in zip(starts.values(), copies, strict=True):
+            torch.sub(start, weights, out=weights)
+        return local, torch.stack(losses).mean(dim=0)
