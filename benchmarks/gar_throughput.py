@@ -8,10 +8,7 @@ it is given float64.
 
 import argparse
 import itertools
-import multiprocessing
-import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 from unittest import mock
@@ -73,8 +70,6 @@ def suite(args: argparse.Namespace) -> dict[Input, list[str]]:
 def measure(args: argparse.Namespace) -> Iterator[Row]:
     plan, device = suite(args), args.device
     budget = Budget(args.budget or BUDGETS[device].repeat, args.limit or BUDGETS[device].limit)
-    if device == "cuda":
-        compile_side_by_side(plan, device)
     for shape, names in plan.items():
         harness.release(device)
         free = (
@@ -127,22 +122,6 @@ def values_moved(call: Callable, given: Any, device: str) -> int:
             stack.enter_context(mock.patch.object(backend, name, counting(getattr(backend, name))))
         call(given)
     return moved
-
-
-def compile_side_by_side(plan: dict[Input, list[str]], device: str) -> None:
-    """Fill Triton's cache from several processes: in turn, compiling outlasts the measuring."""
-    jobs = {(name, s.n, s.dtype): s.d for s, names in plan.items() for name in names}
-    workers = min(len(jobs) // 4, (os.cpu_count() or 1) * 3 // 4, 12)
-    if workers > 1:
-        with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-            for (name, n, dtype), d in sorted(jobs.items(), key=lambda job: -job[0][1]):
-                # A job that fails here fails again, in view, when it is measured.
-                pool.submit(call_once, name, n, min(d, 2**17 + d % 1024), dtype, device)
-
-
-def call_once(name: str, n: int, d: int, dtype: str, device: str) -> None:
-    case = Case.of(name, n)
-    case.ours()(case.seen(cases.make_input(n, d, dtype, device)))
 
 
 def peer_cell(row: Row) -> str:

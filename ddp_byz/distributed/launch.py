@@ -1,5 +1,6 @@
 """Joining the ranks that torchrun started."""
 
+import gc
 import json
 import os
 import sys
@@ -60,6 +61,9 @@ def join(device_choice: str, timeout: float) -> Ranks:
 
 def leave() -> None:
     if dist.is_initialized():
+        # Gloo's threads need the GIL to let go of the last tensors, and abort if Python has ended.
+        dist.barrier()
+        gc.collect()
         dist.destroy_process_group()
 
 
