@@ -74,7 +74,7 @@ class Config:
     device: Literal["auto", "cpu", "cuda"] = _setting("auto", "auto takes GPUs if there are any")
     precision: Literal["fp32", "bf16"] = _setting("fp32", "of the forward and backward pass")
     seed: int = _setting(0, "keys every random draw")
-    log_every: int = _setting(10, "steps between lines of metrics")
+    log_every: int = _setting(25, "steps between lines of metrics")
     eval_every: int | None = _setting(None, "steps between evaluations; unset, a tenth of the run")
     checkpoint_every: int = _setting(100, "steps between checkpoints")
     timeout: float = _setting(300.0, "seconds to wait for another rank before the job ends")
