@@ -31,6 +31,15 @@ def four_ranks(tmp_path_factory, private_cache):
 
 
 @pytest.fixture(scope="session", autouse=True)
+def one_thread():
+    """As under torchrun. Convolutions round differently on more, and runs are compared bitwise."""
+    torch.set_num_threads(1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "1")
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     """Calibrations of earlier runs must not reach the tests, nor the tests' reach the user."""
     with pytest.MonkeyPatch.context() as patch:

@@ -74,7 +74,9 @@ def test_ctrl_c_saves_and_the_next_sweep_resumes(write, tmp_path):
     [cell] = read_grid(path)
     metrics = cell.folder(out) / "metrics.jsonl"
     command = [sys.executable, "-m", "ddp_byz.sweep", path, "--out", out]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, process_group=0) as process:
+    # Tests that were started in the background pass on an ignored SIGINT, unlike a terminal.
+    heed = {"process_group": 0, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **heed) as process:
         while process.poll() is None and not (metrics.exists() and metrics.stat().st_size):
             time.sleep(0.01)
         os.killpg(process.pid, signal.SIGINT)
