@@ -32,3 +32,8 @@ def network(n: int, window: range | None = None) -> np.ndarray:
                 needed.append((i, j))
         pairs = needed[::-1]
     return np.array(pairs, dtype=np.int32).reshape(-1, 2)
+
+
+def order_network(n: int, count: int, nearest: bool) -> np.ndarray:
+    """The network for `order_mean`: only the middle `count` values matter, unless `nearest`."""
+    return network(n, None if nearest else range((n - count) // 2, (n + count) // 2))

@@ -11,7 +11,7 @@ import torch
 
 from ddp_byz.kernels import numba_loops as loops
 from ddp_byz.kernels.lanes import KINDS
-from ddp_byz.kernels.networks import network
+from ddp_byz.kernels.networks import order_network
 from ddp_byz.kernels.rows import Rows, addresses_of
 
 VALUES_PER_TASK = 1 << 20  # less is not worth waking a thread for
@@ -33,7 +33,7 @@ def order_mean(
         addresses, weights = rows.terms(mix)
         weights = weights.astype(working.dtype)
     n = len(addresses)
-    pairs = network(n, None if nearest else range((n - count) // 2, (n + count) // 2))
+    pairs = order_network(n, count, nearest)
     arguments = working, addresses, weights, pairs, count, nearest, out.data_ptr()
     _run(loops.order_mean, rows, n, *arguments)
 

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from ddp_byz.kernels import reference
 from ddp_byz.kernels import triton_programs as programs
-from ddp_byz.kernels.networks import network
+from ddp_byz.kernels.networks import order_network
 from ddp_byz.kernels.rows import Rows
 
 KINDS = {
@@ -105,8 +105,7 @@ def _ceil(total: int, part: int) -> int:
 @cache
 def _wires(n: int, count: int, nearest: bool) -> str:
     """The network as text, which Python hashes only once."""
-    window = None if nearest else range((n - count) // 2, (n + count) // 2)
-    return "".join(map(chr, network(n, window).ravel()))
+    return "".join(map(chr, order_network(n, count, nearest).ravel()))
 
 
 def _launch(

@@ -110,6 +110,11 @@ class Config:
         return 0 if self.attack == "none" else self.byzantine
 
     @property
+    def attacker_ids(self) -> range:
+        """The workers who start as attackers: the last ones."""
+        return range(self.workers - self.attackers, self.workers)
+
+    @property
     def f(self) -> int:
         """How many forged rows the rule is told to withstand."""
         return self.byzantine if self.tolerate is None else self.tolerate

@@ -22,7 +22,7 @@ class Flat:
 
     def __init__(self, config: Config, exchange: Exchange, counts: np.ndarray) -> None:
         self.config, self.exchange, self.counts = config, exchange, counts
-        self.attackers = np.arange(config.workers - config.attackers, config.workers)
+        self.attackers = np.array(config.attacker_ids, dtype=int)
         self.newcomers: list[int] = []  # workers whose place a new one has just taken
         self.detector: Detector | None = None
         self.waits = False  # whether this step leaves the model as it is

@@ -45,7 +45,7 @@ class Trainer:
         placement = place(config.workers, config.attackers, all_compute, ranks.size)
         check_memory(config, ranks, placement, task.weights)
         kind = exchange_class(config.exchange, ranks)
-        attackers = np.arange(config.workers - config.attackers, config.workers)
+        attackers = np.array(config.attacker_ids, dtype=int)
         self.exchange = exchange = kind(
             ranks, placement, task.weights, rule, self.adversary, attackers
         )
