@@ -16,6 +16,7 @@ from ddp_byz.distributed.exchange import exchange_class
 from ddp_byz.distributed.placement import place
 from ddp_byz.distributed.ranks import Ranks
 from ddp_byz.training import attack_state, replica
+from ddp_byz.training.batches import Poisoning
 from ddp_byz.training.config import Config
 from ddp_byz.training.evaluation import evaluate
 from ddp_byz.training.memory import check_memory
@@ -110,9 +111,11 @@ class Trainer:
     def _compute(self) -> None:
         own, present = self.exchange.own, self._present
         active = present[(own[0] <= present) & (present < min(own[-1] + 1, self.computing))]
-        poison = self.adversary.attack if self.adversary and self.adversary.poisons else None
-        assert poison is None or isinstance(poison, Corruption)
-        self.workers.compute(self._step, self._lr, active, poison, self._acting)
+        poisoning = None
+        if self.adversary and self.adversary.poisons:
+            assert isinstance(self.adversary.attack, Corruption)
+            poisoning = Poisoning(self.adversary.attack, self._acting)
+        self.workers.compute(self._step, self._lr, active, poisoning)
         if self.server_worker is not None:
             self.server_worker.compute(self._step, self._lr, self.server_worker.own)
         self.stopwatch.lap("compute")

@@ -1,0 +1,59 @@
+"""The samples that workers train on in a step, gathered one local step at a time."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ddp_byz import seeds
+from ddp_byz.attacks import Corruption
+from ddp_byz.tasks import Split
+from ddp_byz.training.config import Config
+from ddp_byz.training.shares import Shares
+from ddp_byz.training.task import Task
+
+
+class Poisoning(NamedTuple):
+    attack: Corruption
+    workers: np.ndarray  # those who spoil their batches in this step
+
+
+class Batches:
+    """Every batch is loaded into the same memory, which stays in the cache and suits a graph."""
+
+    def __init__(self, config: Config, task: Task, shares: Shares, most_workers: int) -> None:
+        self.seed, self.task, self.shares = config.seed, task, shares
+        self.count = config.local_steps or 1
+        self._room = [
+            x.new_empty(most_workers, shares.batch_size, *x.shape[1:]) for x in task.train
+        ]
+
+    def of(self, workers: np.ndarray, step: int, poisoning: Poisoning | None) -> Iterator[Split]:
+        """For each local step, a batch for each worker. It is valid until the next is asked for."""
+        drawn = [self.shares.batches(w, step * self.count, self.count) for w in workers.tolist()]
+        index = torch.from_numpy(np.stack(drawn, axis=1)).to(self.task.device, non_blocking=True)
+        marked, spoilt = [], None
+        if poisoning and (marked := np.isin(workers, poisoning.workers).nonzero()[0].tolist()):
+            # Now, since an attack that draws at random would upset the seeds of dropout later.
+            spoilt = self._poisoned(workers[marked], index[:, marked], step, poisoning.attack)
+
+        def load(local_step: int) -> Split:
+            batch = Split(*(room[: len(workers)] for room in self._room))
+            for source, out in zip(self.task.train, batch, strict=True):
+                torch.index_select(source, 0, index[local_step].view(-1), out=out.flatten(0, 1))
+            if spoilt is not None:
+                batch.inputs[marked], batch.labels[marked] = (x[local_step] for x in spoilt)
+            return batch
+
+        return map(load, range(self.count))
+
+    def _poisoned(
+        self, workers: np.ndarray, index: torch.Tensor, step: int, attack: Corruption
+    ) -> Split:
+        spoilt = Split(*(source[index] for source in self.task.train))
+        for i, worker in enumerate(workers.tolist()):
+            self.task.seed_torch(seeds.derive(self.seed, "poison", worker, step))
+            for inputs, labels in zip(spoilt.inputs[:, i], spoilt.labels[:, i], strict=True):
+                inputs[:], labels[:] = attack.poison(inputs, labels, self.task.facts)
+        return spoilt
