@@ -38,20 +38,6 @@ class Shard:
         """The places in this shard of those of the columns that it holds."""
         return columns[(self.start <= columns) & (columns < self.stop)] - self.start
 
-    def draw(self, out: torch.Tensor, keys: Sequence[int], kind: str) -> torch.Tensor:
-        """Fill `out` with this shard's columns of one row of noise for each seed."""
-        generator = torch.Generator(out.device)
-        for first in range(self.start // NOISE_COLUMNS * NOISE_COLUMNS, self.stop, NOISE_COLUMNS):
-            last = min(first + NOISE_COLUMNS, self.d)
-            start, stop = max(first, self.start), min(last, self.stop)
-            for key, row in zip(keys, out[:, start - self.start : stop - self.start], strict=True):
-                block = row if stop - start == last - first else out.new_empty(last - first)
-                generator.manual_seed(seeds.derive(key, kind, first))
-                getattr(block, f"{kind}_")(generator=generator)
-                if block is not row:
-                    row.copy_(block[start - first : stop - first])
-        return out
-
 
 class Stored(NamedTuple):
     """Rows in memory. Unlike addresses, their ids are the same on every shard."""
@@ -102,6 +88,15 @@ class Storage:
             matrix = matrix.to(self.device, self.dtype).resolve_neg().contiguous()
             self._adopted[id(tensor)] = tensor, self.store_matrix(matrix)
         return self._adopted[id(tensor)][1]
+
+    def draw(self, keys: Sequence[int], kind: str, out: torch.Tensor) -> None:
+        """Fill `out` with this shard's columns of one row of noise for each seed."""
+        start, stop = self.shard.start, self.shard.stop
+        for first in range(start - start % NOISE_COLUMNS, stop, NOISE_COLUMNS):
+            size = min(NOISE_COLUMNS, self.shard.d - first)
+            block_seeds = [seeds.derive(key, kind, first) for key in keys]
+            held = out[:, max(0, first - start) : first + size - start]
+            self.kernels.noise(block_seeds, kind, size, max(0, start - first), held)
 
     def knows(self, stored: Stored) -> bool:
         return self.known_geometry is not None and self.known_geometry.covers(stored.ids)

@@ -163,19 +163,21 @@ class Updates(Sums):
         return Updates(*self._storage.columns(self._stored, which), self._mix, self.workers)
 
     def _chunks(self) -> Iterator[tuple[int, torch.Tensor]]:
-        rows, weights = self._stored.rows, self._weights()
+        rows = self._stored.rows
         # A GPU needs larger chunks to hide their launches.
         step = max(64, CHUNK_VALUES * (16 if rows.device.type == "cuda" else 1) // len(self))
         for start in range(0, max(1, rows.width), step):
             part = rows.columns(start, min(start + step, rows.width))
             chunk = part.empty(len(self))
-            self._storage.kernels.combine(part, weights, chunk)
+            self._storage.kernels.combine(part, self._mix, chunk)
             yield start, chunk
 
     # New rows of the same width.
 
     def full(self, value: float, rows: int = 1) -> "Updates":
-        return self._new(self._stored.rows.empty(rows).fill_(value))
+        out = self._stored.rows.empty(rows)
+        self._storage.kernels.fill(value, out)
+        return self._new(out)
 
     def indicator(self, coordinates: np.ndarray | Sequence[int]) -> "Updates":
         """One row: ones at the given coordinates, zeros elsewhere."""
@@ -187,7 +189,9 @@ class Updates(Sums):
         self, keys: Sequence[int], kind: Literal["normal", "uniform"] = "normal"
     ) -> "Updates":
         """One row of standard noise for each seed, the same however the columns are shared."""
-        return self._new(self._storage.shard.draw(self._stored.rows.empty(len(keys)), keys, kind))
+        out = self._stored.rows.empty(len(keys))
+        self._storage.draw(keys, kind, out)
+        return self._new(out)
 
     def adopt(self, tensor: torch.Tensor) -> "Updates":
         """A tensor of d columns, or of this shard's, as rows that can be mixed with these."""
@@ -212,15 +216,14 @@ class Updates(Sums):
             out = self._stored.rows.empty(len(self))
         elif not self.fits(out):  # kernels write by address
             raise ValueError(f"{self} cannot be written to {out.dtype} of shape {out.shape}.")
-        if len(out) > 1 and self._all_alike():
-            out[1:] = self[:1].local(out[:1])
-        elif len(out):
-            self._storage.kernels.combine(self._stored.rows, self._weights(), out)
+        if count := len(self):
+            distinct = self[:1] if count > 1 and self._all_alike() else self
+            self._storage.kernels.combine(distinct._stored.rows, distinct._mix, out)
         return out
 
     def _all_alike(self) -> bool:
         rows = self._stored.ids if self._mix is None else self._mix
-        return bool((rows == rows[0]).all())
+        return not np.count_nonzero(rows != rows[0])
 
     def tensor(self) -> torch.Tensor:
         """The whole (n, d) matrix, as a copy. When sharded, every rank gathers all of it."""

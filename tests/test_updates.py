@@ -158,9 +158,10 @@ def test_a_choice_of_columns(which, device):
 
 
 @pytest.mark.parametrize("edges", [(0, 30, 67), (0, 0, 16, 17, 67, 67)])
-def test_shards_side_by_side_hold_the_whole(edges, monkeypatch):
-    monkeypatch.setattr(storage, "NOISE_COLUMNS", 16)
-    x, other = torch.tensor(sample(5, 67)), torch.tensor(sample(2, 67))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_shards_side_by_side_hold_the_whole(edges, dtype, monkeypatch):
+    monkeypatch.setattr(storage, "NOISE_COLUMNS", 21)
+    x, other = (torch.tensor(sample(n, 67), dtype=dtype) for n in (5, 2))
 
     def made(start, stop):
         rows = Updates.of([x[:, start:stop]], Shard(67, start, stop))

@@ -39,6 +39,8 @@ class Adversary:
         self.poisons = isinstance(attack, Corruption) and type(attack).poison != Corruption.poison
         reads_own = isinstance(attack, Corruption) and attack.reads_own
         self.needs_own = reads_own or timing != Timing()
+        only_scales = isinstance(attack, Corruption) and attack.only_scales
+        self._stores_own = self.needs_own and not (only_scales and timing.probability == 1)
 
     def __repr__(self) -> str:
         return f"make_attack({self.spec!r}, f={self.f})"
@@ -74,7 +76,8 @@ class Adversary:
 
     def _own(self, honest: Updates, own: Any) -> Updates:
         if own is None or not self.f:
-            return (honest.mean().stored() if self.needs_own else honest.zeros()).repeat(self.f)
+            row = honest.mean() if self.needs_own else honest.zeros()
+            return (row.stored() if self._stores_own else row).repeat(self.f)
         rows, _ = as_updates(own)
         if (shape := (len(rows), rows.d)) != (self.f, honest.d):
             raise InputError(f"own must hold {self.f} rows of {honest.d}, not {shape}.")

@@ -43,6 +43,7 @@ class Corruption(AttackBase):
     """Each attacker spoils its own data, its own update, or both."""
 
     reads_own: ClassVar[bool] = True  # if not, attackers need compute nothing
+    only_scales: ClassVar[bool] = False  # if so, a sum that stands for its own is left uncomputed
 
     def poison(
         self, inputs: torch.Tensor, labels: torch.Tensor, facts: DataFacts

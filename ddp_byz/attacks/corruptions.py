@@ -20,6 +20,7 @@ class SignFlip(Corruption):
 
     scale: float = 1.0
     of: Literal["model", "delta"] = "model"
+    only_scales = True
 
     def __post_init__(self) -> None:
         check_range("sign_flip:scale", self.scale)

@@ -1,15 +1,15 @@
 """The passes over n x d: Triton on CUDA, Numba on CPU, plain torch elsewhere.
 
-Every back end offers the five functions that `reference` defines and documents.
+Every back end offers the functions that `reference` defines and documents.
 """
 
 import importlib
 from functools import cache
 from types import ModuleType
 
-from ddp_byz.kernels.rows import Rows, addresses_of
+from ddp_byz.kernels.rows import Rows, addresses_of, rows_of
 
-__all__ = ["Rows", "addresses_of", "backend"]
+__all__ = ["Rows", "addresses_of", "backend", "rows_of"]
 
 BACKENDS = {"cpu": "numba_cpu", "cuda": "triton_gpu"}
 

@@ -7,7 +7,7 @@ import numba
 
 # Helpers vanish into their callers, so they need no wrapper for calls from Python.
 _BARE: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
-inlined: Any = numba.njit(forceinline=True, **_BARE)
+inlined: Any = numba.njit(forceinline=True, error_model="numpy", **_BARE)
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -32,7 +32,6 @@ _STORED = {
 }
 TILE = 64  # columns in a vector of the per-column kernels
 REGISTER = 8 if binding.get_host_cpu_features().get("avx512f") else 4  # float64s in a register
-PREFETCH_BYTES = 768
 
 
 class Vector(types.Type):
@@ -161,13 +160,22 @@ def write(builder: Any, signature: Any, address: Any, column: Any, stop: Any, *r
 
 
 @_instruction(lambda *_: types.none)
-def prefetch(builder: Any, signature: Any, address: Any, column: Any, _: Any) -> None:
-    """Ask for a later tile of this row: the processor's own prefetcher follows few rows."""
-    size = _STORED[signature.args[2]][1]
-    ahead = builder.add(builder.add(address, builder.mul(column, _I64(size))), _I64(PREFETCH_BYTES))
-    for offset in range(0, TILE * size, 64):
-        line = builder.inttoptr(builder.add(ahead, _I64(offset)), cgutils.voidptr_t)
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(2), _I32(1))
+def prefetch(builder: Any, signature: Any, address: Any) -> None:
+    """Ask for a line of memory, which need not exist."""
+    line = builder.inttoptr(address, cgutils.voidptr_t)
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(3), _I32(1))
+
+
+@_instruction(lambda kind: types.int64)
+def size_of(builder: Any, signature: Any, _: Any) -> Any:
+    return _I64(_STORED[signature.args[0]][1])
+
+
+@_instruction(lambda *_: types.none)
+def move(builder: Any, signature: Any, to: Any, source: Any, size: Any) -> None:
+    """Copy some bytes by `memmove`, which writes long runs without reading what they replace."""
+    to, source = (builder.inttoptr(address, cgutils.voidptr_t) for address in (to, source))
+    cgutils.raw_memmove(builder, to, source, size, 1)
 
 
 @_instruction(lambda vector: Vector(types.float64, vector.lanes))

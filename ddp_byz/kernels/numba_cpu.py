@@ -1,7 +1,7 @@
 """The CPU back end: shares Numba's loops among as many threads as torch uses."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
@@ -9,74 +9,95 @@ from typing import Any
 import numpy as np
 import torch
 
-from ddp_byz.kernels import numba_loops as loops
+from ddp_byz.kernels import numba_columns, numba_noise, numba_products, reference
 from ddp_byz.kernels.lanes import KINDS
 from ddp_byz.kernels.networks import order_network
-from ddp_byz.kernels.rows import Rows, addresses_of
+from ddp_byz.kernels.rows import Rows, addresses_of, rows_of
 
 VALUES_PER_TASK = 1 << 20  # less is not worth waking a thread for
 MOST_TASKS = 64
 
 
-def combine(rows: Rows, mix: np.ndarray, out: torch.Tensor) -> None:
+def combine(rows: Rows, mix: np.ndarray | None, out: torch.Tensor) -> None:
     addresses, weights = rows.terms(mix)
-    _run(loops.combine, rows, addresses.size + len(mix), addresses, weights, addresses_of(out))
+    m, step = out.shape[0], out.stride(0) * rows.dtype.itemsize
+    arguments = addresses, weights, out.data_ptr(), step, m
+    _by_columns(numba_columns.combine, rows, addresses.size + m, *arguments)
 
 
 def order_mean(
     rows: Rows, mix: np.ndarray | None, count: int, nearest: bool, out: torch.Tensor
 ) -> None:
-    working = KINDS[torch.promote_types(rows.dtype, torch.float32)]
+    working = KINDS[torch.float64 if rows.dtype == torch.float64 else torch.float32]
     if mix is None:
-        addresses, weights = rows.addresses.reshape(-1, 1), None
+        addresses, weights = rows.addresses[:, None], None
     else:
         addresses, weights = rows.terms(mix)
         weights = weights.astype(working.dtype)
     n = len(addresses)
     pairs = order_network(n, count, nearest)
     arguments = working, addresses, weights, pairs, count, nearest, out.data_ptr()
-    _run(loops.order_mean, rows, n, *arguments)
+    _by_columns(numba_columns.order_mean, rows, n, *arguments)
 
 
 def moments(rows: Rows, out: torch.Tensor) -> None:
-    _run(loops.moments, rows, len(rows.addresses), rows.addresses, addresses_of(out))
+    _by_columns(numba_columns.moments, rows, len(rows.addresses), rows.addresses, addresses_of(out))
 
 
 def gram(rows: Rows, anchor: int | None) -> np.ndarray:
     n = len(rows.addresses)
-    padded = np.concatenate([rows.addresses, rows.addresses[-1:].repeat(-n % 4)])
+    padded = rows.addresses.take(np.arange(n + -n % 4), mode="clip")
     most = (1 << 22) // n**2  # each task holds n x n sums of its own
-    return _sum(_run(loops.gram, rows, n, padded, anchor, most=most))[:n, :n]
+    return _sum(_by_columns(numba_products.gram, rows, n, padded, anchor, most=most))[:n, :n]
 
 
 def measure(rows: Rows) -> np.ndarray:
-    return _sum(_run(loops.measure, rows, len(rows.addresses), rows.addresses))
+    return _sum(_by_columns(numba_products.measure, rows, len(rows.addresses), rows.addresses))
+
+
+def fill(value: float, out: torch.Tensor) -> None:
+    if out.shape[0] < 2 or out.numel() < VALUES_PER_TASK:
+        return reference.fill(value, out)
+    combine(rows_of(out[:1].fill_(value)), None, out[1:])  # copying is the faster way to write
+
+
+def noise(seeds: Sequence[int], kind: str, size: int, start: int, out: torch.Tensor) -> None:
+    if out.dtype != torch.float32 or size < numba_noise.GROUP:  # torch draws these in other ways
+        return reference.noise(seeds, kind, size, start, out)
+    rows = zip(seeds, out.numpy(), strict=True)
+    tasks = [(seed, kind == "normal", size, start, row) for seed, row in rows]
+    _share(numba_noise.draw, tasks, threads=out.numel() // VALUES_PER_TASK)
 
 
 def _sum(parts: list[np.ndarray]) -> np.ndarray:
+    if len(parts) == 1:
+        return parts[0]
     with np.errstate(invalid="ignore", over="ignore"):
         return sum(parts[1:], parts[0])
 
 
-def _run(
+def _by_columns(
     loop: Callable[..., Any], rows: Rows, height: int, *arguments: Any, most: int = MOST_TASKS
 ) -> list[Any]:
     """Run a loop over all columns. The split ignores the thread count, and so do the results."""
-    kind = KINDS[rows.dtype]
-    tasks = min(height * rows.width // VALUES_PER_TASK, max(most, 4), MOST_TASKS)
-    if tasks < 2:
-        return [loop(0, rows.width, kind, *arguments)]
-    step = -(-rows.width // (tasks * 64)) * 64
-    starts = range(0, rows.width, step)
-    results, waiting = [None] * len(starts), enumerate(starts)
+    kind, width = KINDS[rows.dtype], rows.width
+    if (count := height * width // VALUES_PER_TASK) < 2:
+        return [loop(0, width, kind, *arguments)]
+    step = -(-width // (min(count, max(most, 4), MOST_TASKS) * 64)) * 64
+    tasks = [(first, min(first + step, width), kind, *arguments) for first in range(0, width, step)]
+    return _share(loop, tasks, threads=count)
+
+
+def _share(loop: Callable[..., Any], tasks: Sequence[tuple[Any, ...]], threads: int) -> list[Any]:
+    """The results of a loop on each task's arguments, from at most so many threads."""
+    results, waiting = [None] * len(tasks), enumerate(tasks)
 
     def work() -> None:
-        for task, start in waiting:
-            results[task] = loop(start, min(start + step, rows.width), kind, *arguments)
+        for place, arguments in waiting:
+            results[place] = loop(*arguments)
 
-    helpers = [
-        _pool(os.getpid()).submit(work) for _ in range(min(torch.get_num_threads(), tasks) - 1)
-    ]
+    threads = min(threads, torch.get_num_threads(), len(tasks))
+    helpers = [_pool(os.getpid()).submit(work) for _ in range(threads - 1)]
     try:
         work()
     finally:  # the helpers use memory that the caller may free

@@ -1,6 +1,6 @@
 """The kernels in plain torch, a chunk of columns at a time: for any device, and to check others."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -10,9 +10,10 @@ from ddp_byz.kernels.rows import Rows
 CHUNK_VALUES = 1 << 21
 
 
-def combine(rows: Rows, mix: np.ndarray, out: torch.Tensor) -> None:
+def combine(rows: Rows, mix: np.ndarray | None, out: torch.Tensor) -> None:
     """`out = mix @ rows`. A row of zero weight is not read, so it may hold NaN.
 
+    No mix stands for the rows themselves, and a single result fills every row of `out`.
     A row of `out` may be among the rows, if no other row of `out` has weight on it.
     """
     for columns, values in _chunks(rows, mix):
@@ -66,6 +67,20 @@ def measure(rows: Rows) -> np.ndarray:
     for _, x in _chunks(rows):
         total += torch.stack([x * x, x * x[-1], (x - x[-1]) ** 2]).sum(dim=2).cpu().numpy()
     return total
+
+
+def fill(value: float, out: torch.Tensor) -> None:
+    out.fill_(value)
+
+
+def noise(seeds: Sequence[int], kind: str, size: int, start: int, out: torch.Tensor) -> None:
+    """For each seed, a row: from `start` on, torch's draw of `size` normal or uniform values."""
+    generator, width = torch.Generator(out.device), out.shape[1]
+    for seed, row in zip(seeds, out, strict=True):
+        drawn = row if width == size else out.new_empty(size)
+        getattr(drawn, f"{kind}_")(generator=generator.manual_seed(seed))
+        if drawn is not row:
+            row.copy_(drawn[start : start + width])
 
 
 def _chunks(rows: Rows, mix: np.ndarray | None = None) -> Iterator[tuple[slice, torch.Tensor]]:

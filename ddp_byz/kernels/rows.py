@@ -35,8 +35,7 @@ class Rows(NamedTuple):
     def gather(self, columns: np.ndarray) -> "Rows":
         """A copy of some columns."""
         index = torch.from_numpy(columns).to(self.device)
-        matrix = torch.stack([row.index_select(0, index) for row in self.views()])
-        return Rows(addresses_of(matrix), (matrix,), len(columns), self.dtype, self.device)
+        return rows_of(torch.stack([row.index_select(0, index) for row in self.views()]))
 
     def empty(self, count: int) -> torch.Tensor:
         size = count * self.width * self.dtype.itemsize
@@ -46,13 +45,20 @@ class Rows(NamedTuple):
             return torch.from_numpy(memory[start : start + size]).view(self.dtype).view(count, -1)
         return torch.empty(count, self.width, dtype=self.dtype, device=self.device)
 
-    def terms(self, mix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def terms(self, mix: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         """For each row of `mix @ rows`, the addresses and weights to sum, padded with zeros."""
-        used = mix != 0
-        if len(mix) == 1 and len(order := used[0].nonzero()[0]):
-            return self.addresses[order][None], mix[0, order][None]
-        order = np.argsort(~used, axis=1, kind="stable")[:, : max(1, used.sum(axis=1).max())]
+        if mix is None:
+            return self.addresses[:, None], np.ones((len(self.addresses), 1))
+        if len(mix) == 1 and len(order := mix[0].nonzero()[0]):
+            return self.addresses[order][None], mix.take(order, axis=1)
+        unused = mix == 0
+        most = max(1, mix.shape[1] - unused.sum(axis=1).min())
+        order = unused.argsort(axis=1, kind="stable")[:, :most]
         return self.addresses[order], mix[np.arange(len(mix))[:, None], order]
+
+
+def rows_of(matrix: torch.Tensor) -> Rows:
+    return Rows(addresses_of(matrix), (matrix,), matrix.shape[1], matrix.dtype, matrix.device)
 
 
 def addresses_of(matrix: torch.Tensor) -> np.ndarray:

@@ -23,12 +23,15 @@ SELECTION_ROWS = 4096
 
 _compiled: dict[tuple[Any, ...], Any] = {}
 
+fill, noise = reference.fill, reference.noise  # torch's own kernels serve
 
-def combine(rows: Rows, mix: np.ndarray, out: torch.Tensor) -> None:
+
+def combine(rows: Rows, mix: np.ndarray | None, out: torch.Tensor) -> None:
     addresses, weights = rows.terms(mix)
     m, terms = addresses.shape
     block, unroll = (1024, 1) if terms == 1 else (256, 4)
-    arguments = out.data_ptr(), out.stride(0) * out.element_size(), rows.width, m, terms
+    step, copies = out.stride(0) * rows.dtype.itemsize, out.shape[0] // m
+    arguments = out.data_ptr(), step, copies, rows.width, m, terms
     grid = m * _ceil(rows.width, block), 1
     _launch(programs.combine, grid, 4, rows, (addresses, weights), arguments, (block, unroll))
 

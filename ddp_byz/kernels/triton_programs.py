@@ -57,6 +57,7 @@ def combine(
     table: tl.int64,
     out: tl.int64,
     out_step: tl.int64,
+    copies: tl.int32,
     d: tl.int64,
     m: tl.int32,
     terms: tl.int32,
@@ -71,7 +72,8 @@ def combine(
             k, mask = tl.minimum(first + step, terms - 1), (columns < d) & (first + step < terms)
             values, weight = _term(table, m * terms, i * terms + k, columns, mask, KIND)
             total += values.to(tl.float64) * weight
-    _write(out + i * out_step, columns, total, columns < d, KIND)
+    for copy in range(copies):
+        _write(out + (i + copy) * out_step, columns, total, columns < d, KIND)
 
 
 @triton.constexpr_function

@@ -6,12 +6,9 @@ import numpy as np
 import torch
 
 from ddp_byz import kernels
+from ddp_byz.kernels import rows_of
 
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-
-
-def rows_of(x):
-    return kernels.Rows(kernels.addresses_of(x), (x,), x.shape[1], x.dtype, x.device)
 
 
 def sample(n, d, dtype, device):
@@ -38,6 +35,16 @@ def check_combine(backend, n, d, dtype, device):
     for weights in (mix, mix[1:2], mix[2:3]):
         got = computed(backend.combine, x, len(weights), weights)
         np.testing.assert_allclose(got, weights @ exact, atol=TOLERANCE[dtype])
+
+
+def check_copies(backend, n, d, dtype, device):
+    x, exact = sample(n, d, dtype, device)
+    assert (computed(backend.combine, x, n, None) == exact).all()
+    assert (computed(backend.combine, x[-1:], 3, None) == exact[-1]).all()
+    got = computed(backend.combine, x, 3, np.full((1, n), 1 / n))
+    np.testing.assert_allclose(got, exact.mean(0)[None].repeat(3, 0), atol=TOLERANCE[dtype])
+    filled = computed(lambda _, out: backend.fill(-np.inf, out), x, 3)
+    assert (filled == -np.inf).all()
 
 
 def check_order_mean(backend, n, d, dtype, device):

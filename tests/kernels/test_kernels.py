@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from ddp_byz import kernels
+from ddp_byz.kernels import rows_of
 from ddp_byz.kernels.networks import network
 from tests.kernels import kernel_checks
-from tests.kernels.kernel_checks import CHECKS, rows_of
+from tests.kernels.kernel_checks import CHECKS
 
 CASES = [
     (1, 1, torch.float32),
@@ -30,6 +31,27 @@ CASES = [
 @pytest.mark.parametrize("check", CHECKS)
 def test_kernel_equals_numpy(check, n, d, dtype, device):
     check(kernels.backend(device.type), n, d, dtype, device)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_copies_of_rows_longer_than_the_cache(dtype, device):
+    kernel_checks.check_copies(kernels.backend(device.type), 2, 700_001, dtype, device)
+
+
+@pytest.mark.parametrize("size", [1, 15, 16, 17, 2048, 2049, 2070, 600_001])
+@pytest.mark.parametrize("kind", ["normal", "uniform"])
+def test_noise_is_torchs_own_draw_wherever_it_is_cut(size, kind, device):
+    seeds, backend = [0, 7, 2**32 - 1, 2**62 + 5], kernels.backend(device.type)
+    backend.noise(seeds, kind, size, 0, whole := torch.empty(4, size, device=device))
+    for seed, row in zip(seeds, whole, strict=True):
+        draw = getattr(torch.empty(size, device=device), f"{kind}_")
+        expected = draw(generator=torch.Generator(device).manual_seed(seed))
+        torch.testing.assert_close(row, expected, rtol=0, atol=4e-6 * (kind == "normal"))
+    cuts = sorted({0, size // 3, max(0, size - 17), max(0, size - 9), size - 1, size})
+    for start, stop in itertools.pairwise(cuts):
+        canvas = whole.new_full((4, stop - start + 20), 777.0)
+        backend.noise(seeds, kind, size, start, canvas[:, :-20])
+        assert canvas[:, :-20].equal(whole[:, start:stop]) and (canvas[:, -20:] == 777).all()
 
 
 @pytest.mark.parametrize("n", range(1, 13))

@@ -1,4 +1,4 @@
-"""The CPU kernels' loops. Each covers a range of columns, on one thread.
+"""The CPU kernels that work column by column. Each covers a range of columns, on one thread.
 
 A function that takes `stop` handles one vector of columns. It is compiled twice: with None
 for whole vectors, and with a number for the last few columns.
@@ -10,50 +10,74 @@ import numpy as np
 
 from ddp_byz.kernels.compiling import compiled, inlined
 from ddp_byz.kernels.lanes import (
-    REGISTER,
     TILE,
     full_like,
     maximum,
     minimum,
+    move,
     prefetch,
-    read_register,
     read_tile,
+    size_of,
     sqrt,
-    total,
     where,
     wide,
     write,
 )
 
 Array = np.ndarray
-PANEL = 1024  # columns whose inner products are taken while they are in the cache
+PREFETCH_BYTES, LINE_BYTES = 512, 64
+COPIED_BYTES = 1 << 18  # of a row at a time, so that all its copies are read from the cache
+
+
+@inlined
+def _prefetch_tile(address: int, column: int, kind: Any) -> None:
+    """Ask for a later tile of this row: the processor's own prefetcher follows few rows."""
+    for offset in range(0, TILE * size_of(kind), LINE_BYTES):
+        prefetch(address + column * size_of(kind) + PREFETCH_BYTES + offset)
 
 
 @inlined
 def _fetch(address: int, column: int, stop: Any, kind: Any) -> Any:
-    prefetch(address, column, kind)
+    _prefetch_tile(address, column, kind)
     return read_tile(address, column, stop, kind)
 
 
 @inlined
 def _combine_tile(
-    column: int, stop: Any, kind: Any, addresses: Array, weights: Array, out: Array
+    column: int, stop: Any, kind: Any, addresses: Array, weights: Array, out: int, out_step: int
 ) -> None:
-    for i in range(len(out)):
+    for i in range(len(addresses)):
         result = full_like(wide(read_tile(0, 0, 0, kind)), 0.0)
         for k in range(addresses.shape[1]):
             if weights[i, k] != 0:
                 result = result + wide(_fetch(addresses[i, k], column, stop, kind)) * weights[i, k]
-        write(out[i], column, stop, kind, result)
+        write(out + i * out_step, column, stop, kind, result)
 
 
 @compiled
-def combine(start: int, stop: int, kind: Any, addresses: Array, weights: Array, out: Array) -> None:
-    whole = stop - (stop - start) % TILE
-    for column in range(start, whole, TILE):
-        _combine_tile(column, None, kind, addresses, weights, out)
-    if whole < stop:
-        _combine_tile(whole, stop, kind, addresses, weights, out)
+def combine(
+    start: int,
+    stop: int,
+    kind: Any,
+    addresses: Array,
+    weights: Array,
+    out: int,
+    out_step: int,
+    out_rows: int,
+) -> None:
+    """Rows of `out` past the sums are copies of the first."""
+    size, is_copy = size_of(kind), weights.size == 1 and weights[0, 0] == 1
+    original, summed = (addresses[0, 0], 0) if is_copy else (out, len(addresses))
+    for first in range(start, stop, COPIED_BYTES // size):
+        last = min(first + COPIED_BYTES // size, stop)
+        if not is_copy:
+            whole = last - (last - first) % TILE
+            for column in range(first, whole, TILE):
+                _combine_tile(column, None, kind, addresses, weights, out, out_step)
+            if whole < last:
+                _combine_tile(whole, last, kind, addresses, weights, out, out_step)
+        for i in range(summed, out_rows):
+            move(out + i * out_step + first * size, original + first * size, (last - first) * size)
 
 
 @inlined
@@ -66,7 +90,7 @@ def _fill(
             value = _fetch(addresses[i, 0], column, stop, kind)
         else:
             value = full_like(read_tile(0, 0, 0, kind), 0.0)
-            prefetch(addresses[i, i % addresses.shape[1]], column, kind)
+            _prefetch_tile(addresses[i, i % addresses.shape[1]], column, kind)
             for k in range(addresses.shape[1]):
                 if weights[i, k] != 0:
                     value = value + read_tile(addresses[i, k], column, stop, kind) * weights[i, k]
@@ -165,100 +189,3 @@ def moments(start: int, stop: int, kind: Any, addresses: Array, out: Array) -> N
         _moments_tile(column, None, kind, addresses, out)
     if whole < stop:
         _moments_tile(whole, stop, kind, addresses, out)
-
-
-@inlined
-def _centred(addresses: Array, i: int, anchor: Any, column: int, stop: Any, kind: Any) -> Any:
-    value = wide(read_register(addresses[i], column, stop, kind))
-    if anchor is not None and i != anchor:
-        return value - wide(read_register(addresses[anchor], column, stop, kind))
-    return value
-
-
-@inlined
-def _four(addresses: Array, i: int, anchor: Any, column: int, stop: Any, kind: Any) -> Any:
-    return (
-        _centred(addresses, i, anchor, column, stop, kind),
-        _centred(addresses, i + 1, anchor, column, stop, kind),
-        _centred(addresses, i + 2, anchor, column, stop, kind),
-        _centred(addresses, i + 3, anchor, column, stop, kind),
-    )
-
-
-@inlined
-def _add_scaled(sums: Any, a: Any, b: Any) -> Any:
-    return sums[0] + a * b[0], sums[1] + a * b[1], sums[2] + a * b[2], sums[3] + a * b[3]
-
-
-@inlined
-def _add_outer(sums: Any, a: Any, b: Any) -> Any:
-    return (
-        _add_scaled(sums[0], a[0], b),
-        _add_scaled(sums[1], a[1], b),
-        _add_scaled(sums[2], a[2], b),
-        _add_scaled(sums[3], a[3], b),
-    )
-
-
-@inlined
-def _add_totals(out: Array, i: int, j: int, sums: Any) -> None:
-    out[i, j] += total(sums[0])
-    out[i, j + 1] += total(sums[1])
-    out[i, j + 2] += total(sums[2])
-    out[i, j + 3] += total(sums[3])
-
-
-@compiled
-def gram(start: int, stop: int, kind: Any, addresses: Array, anchor: Any) -> Array:
-    """Four rows against four at a time, whose sixteen sums stay in registers."""
-    n = len(addresses)
-    out = np.zeros((n, n))
-    zero = wide(read_register(0, 0, 0, kind))
-    zeros = zero, zero, zero, zero
-    for panel in range(start, stop, PANEL):
-        end = min(panel + PANEL, stop)
-        whole = end - (end - panel) % REGISTER
-        for i in range(0, n, 4):
-            for j in range(i, n, 4):
-                sums = zeros, zeros, zeros, zeros
-                for column in range(panel, whole, REGISTER):
-                    a = _four(addresses, i, anchor, column, None, kind)
-                    sums = _add_outer(sums, a, _four(addresses, j, anchor, column, None, kind))
-                if whole < end:
-                    a = _four(addresses, i, anchor, whole, end, kind)
-                    sums = _add_outer(sums, a, _four(addresses, j, anchor, whole, end, kind))
-                _add_totals(out, i, j, sums[0])
-                _add_totals(out, i + 1, j, sums[1])
-                _add_totals(out, i + 2, j, sums[2])
-                _add_totals(out, i + 3, j, sums[3])
-    for i in range(n):
-        for j in range(i):
-            out[i, j] = out[j, i]
-    return out
-
-
-@inlined
-def _add_measures(sums: Any, row: int, point: int, column: int, stop: Any, kind: Any) -> Any:
-    x = wide(read_register(row, column, stop, kind))
-    p = wide(read_register(point, column, stop, kind))
-    return sums[0] + x * x, sums[1] + x * p, sums[2] + (x - p) * (x - p)
-
-
-@compiled
-def measure(start: int, stop: int, kind: Any, addresses: Array) -> Array:
-    out = np.zeros((3, len(addresses)))
-    zero, point = wide(read_register(0, 0, 0, kind)), addresses[-1]
-    for panel in range(start, stop, 16 * PANEL):
-        end = min(panel + 16 * PANEL, stop)
-        whole = end - (end - panel) % (2 * REGISTER)
-        for i, row in enumerate(addresses):
-            even = odd = zero, zero, zero  # two sets of sums, so that neither waits for the other
-            for column in range(panel, whole, 2 * REGISTER):
-                even = _add_measures(even, row, point, column, None, kind)
-                odd = _add_measures(odd, row, point, column + REGISTER, None, kind)
-            for column in range(whole, end, REGISTER):
-                even = _add_measures(even, row, point, column, end, kind)
-            out[0, i] += total(even[0] + odd[0])
-            out[1, i] += total(even[1] + odd[1])
-            out[2, i] += total(even[2] + odd[2])
-    return out
