@@ -1,6 +1,7 @@
 """Inner products of stored rows, from which those of any weighted sums of them follow."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 
@@ -21,7 +22,7 @@ class NonFinite(ArithmeticError):
 
 def squared_distances(products: np.ndarray) -> np.ndarray:
     squares = products.diagonal()
-    return np.maximum(squares[:, None] + squares - 2 * products, 0)
+    return np.maximum(squares[:, None] + squares - 2.0 * products, 0.0)
 
 
 class Geometry:
@@ -33,7 +34,7 @@ class Geometry:
     """
 
     def __init__(self, ids: np.ndarray, gram: Callable[[int | None], np.ndarray]) -> None:
-        self.ids, self.anchor = ids, None
+        self.ids, self.anchor, self._key = ids, None, ids.tobytes()
         self._take(gram(None))
         close = self.distances < CANCELLATION * self.gram.diagonal()
         if np.count_nonzero(close) > len(ids) and 2 * close.sum(axis=0).max() > self.finite.sum():
@@ -50,10 +51,11 @@ class Geometry:
         if self.anchor is not None:
             self._offsets = gram.copy()
             self._offsets[self.anchor] = self._offsets[:, self.anchor] = 0
+        self._lengths = np.sqrt(gram.diagonal())
         self.distances = squared_distances(self._offsets)
 
     def covers(self, ids: np.ndarray) -> bool:
-        return ids is self.ids or set(self.ids.tolist()).issuperset(ids.tolist())
+        return self._is_all(ids) or self._place_of.keys() >= set(ids.tolist())
 
     def squared_distances(self, ids: np.ndarray, mix: np.ndarray | None) -> np.ndarray:
         if mix is None:
@@ -65,37 +67,45 @@ class Geometry:
         if mix is None and (relative or self.anchor is None):
             return self._part(self._offsets, ids)
         weights = self._coordinates(ids, np.eye(len(ids)) if mix is None else mix, relative)
-        products = weights @ self.gram @ weights.T
+        products = weights.dot(self.gram).dot(weights.T)
         products = (products + products.T) / 2
-        products.flat[:: len(products) + 1] = products.diagonal() + self._doubt(weights)
+        products.flat[:: len(products) + 1] += self._doubt(weights)
         return products
 
     def squared_norms(self, ids: np.ndarray, mix: np.ndarray | None) -> np.ndarray:
         if mix is None:
             return self.products(ids, None, relative=False).diagonal()
         weights = self._coordinates(ids, mix, relative=False)
-        return np.maximum((weights @ self.gram * weights).sum(axis=1), 0) + self._doubt(weights)
+        return np.maximum((weights.dot(self.gram) * weights).sum(axis=1), 0.0) + self._doubt(
+            weights
+        )
 
     def _doubt(self, weights: np.ndarray) -> np.ndarray:
         """The rounding error of a squared norm, added so that huge rows cannot cancel to hide."""
-        return ROUNDING * (np.abs(weights) @ np.sqrt(self.gram.diagonal())) ** 2
+        return ROUNDING * np.square(np.abs(weights).dot(self._lengths))
+
+    def _is_all(self, ids: np.ndarray) -> bool:
+        return ids.tobytes() == self._key
+
+    @cached_property
+    def _place_of(self) -> dict[int, int]:
+        return {row: place for place, row in enumerate(self.ids.tolist())}
 
     def _places(self, ids: np.ndarray) -> np.ndarray:
-        order = self.ids.argsort(kind="stable")
-        return order[self.ids.searchsorted(ids, sorter=order)]
+        return np.array([self._place_of[row] for row in ids.tolist()], dtype=np.intp)
 
     def _part(self, matrix: np.ndarray, ids: np.ndarray) -> np.ndarray:
-        if ids is self.ids and self.all_finite:
+        if self.all_finite and self._is_all(ids):
             return matrix.copy()
         places = self._places(ids)
-        if not self.finite[places].all():
+        if not self.all_finite and not self.finite[places].all():
             raise NonFinite(self.ids[~self.finite])
-        return matrix[places[:, None], places]
+        return matrix.take(places, axis=0).take(places, axis=1)
 
     def _coordinates(self, ids: np.ndarray, mix: np.ndarray, relative: bool) -> np.ndarray:
         """Weights on the rows `ids`, as weights on the vectors whose Gram matrix this holds."""
         weights = mix
-        if ids is not self.ids or self.anchor is not None:
+        if self.anchor is not None or not self._is_all(ids):
             weights = np.zeros((len(mix), len(self.ids)))
             np.add.at(weights.T, self._places(ids), mix.T)
         if not self.all_finite and weights[:, ~self.finite].any():

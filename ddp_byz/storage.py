@@ -52,9 +52,24 @@ class Stored(NamedTuple):
 def union(parts: list[Stored]) -> Stored:
     """The rows of all parts, in order, repeats included."""
     addresses = np.concatenate([part.rows.addresses for part in parts])
+    return _among(parts, np.concatenate([part.ids for part in parts]), addresses)
+
+
+def distinct(parts: list[Stored]) -> Stored:
+    """The rows of all parts, each once, by rising id. It is one of the parts, if one will do."""
+    lists = [part.ids.tolist() for part in parts]
+    ids = sorted(set().union(*lists))
+    if ids in lists:
+        return parts[lists.index(ids)]
+    address_of: dict[int, int] = {}
+    for own, part in zip(lists, parts, strict=True):
+        address_of.update(zip(own, part.rows.addresses.tolist(), strict=True))
+    return _among(parts, np.array(ids), np.array([address_of[i] for i in ids]))
+
+
+def _among(parts: list[Stored], ids: np.ndarray, addresses: np.ndarray) -> Stored:
     owners = {id(owner): owner for part in parts for owner in part.rows.owners}
-    rows = kernels.Rows(addresses, tuple(owners.values()), *parts[0].rows[2:])
-    return Stored(np.concatenate([part.ids for part in parts]), rows)
+    return Stored(ids, kernels.Rows(addresses, tuple(owners.values()), *parts[0].rows[2:]))
 
 
 class Storage:
@@ -98,8 +113,9 @@ class Storage:
             held = out[:, max(0, first - start) : first + size - start]
             self.kernels.noise(block_seeds, kind, size, max(0, start - first), held)
 
-    def knows(self, stored: Stored) -> bool:
-        return self.known_geometry is not None and self.known_geometry.covers(stored.ids)
+    def knows(self, *parts: Stored) -> bool:
+        known = self.known_geometry
+        return known is not None and all(known.covers(part.ids) for part in parts)
 
     def geometry(self, stored: Stored) -> Geometry:
         if self.known_geometry is None or not self.known_geometry.covers(stored.ids):
@@ -124,7 +140,7 @@ class Storage:
         """Some columns of the rows, in a storage of their own but under the same ids."""
         ends, rows = [self.shard.start, self.shard.stop], stored.rows
         if isinstance(which, range):
-            first, last = (np.clip(ends, which.start, which.stop) - which.start).tolist()
+            first, last = (min(max(end - which.start, 0), len(which)) for end in ends)
             start = which.start + first - ends[0] if last > first else 0
             rows = rows.columns(start, start + last - first)
         else:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ddp_byz.geometry import NonFinite
-from ddp_byz.storage import Storage, Stored, union
+from ddp_byz.storage import Storage, Stored, distinct, union
 
 Weights = np.ndarray | Sequence[float]
 
@@ -44,7 +44,9 @@ class Sums:
         return self._storage.dtype
 
     def __getitem__(self, index: Any) -> Self:
-        if not isinstance(index, slice):
+        if type(index) in (int, np.intp) and 0 <= index < len(self):
+            index = slice(index, index + 1)  # views are quicker than copies
+        elif not isinstance(index, slice):
             index = np.array(index, ndmin=1)
             index = index if len(index) else slice(0)  # an empty list becomes an array of floats
         workers = None if self.workers is None else self.workers[index]
@@ -56,12 +58,13 @@ class Sums:
         weights = np.array(weights, dtype=np.float64, ndmin=2)
         if weights.shape[1] != len(self):
             raise ValueError(f"{len(self)} rows cannot take weights of shape {weights.shape}.")
-        mix = weights if self._mix is None else weights @ self._mix
+        mix = weights if self._mix is None else weights.dot(self._mix)
         return self._like(self._stored, mix)
 
     def __mul__(self, factor: float | Weights) -> Self:
         """Scale by one number, or by one for each row."""
-        mix = np.asarray(factor).reshape(-1, 1) * self._weights()
+        column = factor if isinstance(factor, float) else np.asarray(factor).reshape(-1, 1)
+        mix = column * self._weights()
         return self._like(self._stored, mix, self._workers_if(len(mix)))
 
     __rmul__ = __mul__
@@ -79,7 +82,9 @@ class Sums:
         return self._like(stored, mix, self._workers_if(len(mix)))
 
     def __sub__(self, other: Self) -> Self:
-        return self + -other
+        stored, (mine, theirs) = _on_common_rows([self, other])
+        mix = mine - theirs
+        return self._like(stored, mix, self._workers_if(len(mix)))
 
     def mean(self, weights: Weights | None = None) -> Self:
         if weights is None:
@@ -88,7 +93,7 @@ class Sums:
 
     def zeros(self) -> Self:
         """One row of zeros."""
-        return np.zeros(len(self)) @ self
+        return self._like(self._stored, np.zeros((1, len(self._stored.ids))))
 
     def repeat(self, times: int) -> Self:
         return self[np.arange(len(self)).repeat(times)]
@@ -96,7 +101,7 @@ class Sums:
     def stack(self, *below: Self) -> Self:
         parts = [self, *below]
         if all(part._mix is None for part in parts):
-            return self._like(self._stored_with(*below))
+            return self._like(union(_stored_of(parts)))
         stored, mixes = _on_common_rows(parts)
         return self._like(stored, np.concatenate(mixes))
 
@@ -123,24 +128,32 @@ class Sums:
     ) -> Self:
         return type(self)(self._storage, stored, mix, workers)
 
-    def _stored_with(self, *others: "Sums") -> Stored:
-        if any(other._storage is not self._storage for other in others):
-            raise ValueError("These updates come from different steps or columns, and do not mix.")
-        return union([self._stored, *(other._stored for other in others)])
-
     def _weights(self) -> np.ndarray:
         return np.eye(len(self)) if self._mix is None else self._mix
+
+    def _weights_among(self, stored: Stored) -> np.ndarray:
+        """The weights, spread over more stored rows."""
+        if stored is self._stored:
+            return self._weights()
+        uses = (self._stored.ids[:, None] == stored.ids).astype(np.float64)
+        return uses if self._mix is None else self._mix.dot(uses)
 
     def _workers_if(self, count: int) -> np.ndarray | None:
         return self.workers if count == len(self) else None
 
 
+def _stored_of(parts: Sequence[Sums]) -> list[Stored]:
+    for part in parts:
+        if part._storage is not parts[0]._storage:
+            raise ValueError("These updates come from different steps or columns, and do not mix.")
+    return [part._stored for part in parts]
+
+
 def _on_common_rows(parts: Sequence[Sums]) -> tuple[Stored, list[np.ndarray]]:
-    """The stored rows that the parts use, each once, and each part's weights on them."""
-    first = parts[0]
-    if all(part._stored is first._stored for part in parts):
-        return first._stored, [part._weights() for part in parts]
-    stored = first._stored_with(*parts[1:])
-    stored = stored.take(np.unique(stored.ids, return_index=True)[1])
-    uses = [(part._stored.ids[:, None] == stored.ids).astype(np.float64) for part in parts]
-    return stored, [u if p._mix is None else p._mix @ u for p, u in zip(parts, uses, strict=True)]
+    """The stored rows that the parts use, and each part's weights on them."""
+    stored = parts[0]._stored
+    for part in parts:
+        if part._stored is not stored:
+            stored = distinct(_stored_of(parts))
+            break
+    return stored, [part._weights_among(stored) for part in parts]

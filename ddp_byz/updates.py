@@ -56,18 +56,18 @@ class Updates(Sums):
         products = geometry.products(self._stored.ids, self._mix, relative=about is not None)
         if about is None:
             return products
-        products -= products[about].copy()
-        products -= products[:, about, None].copy()
+        products = products - products[about]
+        products = products - products[:, about, None]
         if self._mix is not None:  # copies of c lie on it, whatever their rounding
             apart = (self._mix != self._mix[about]).any(axis=1)
-            products *= np.outer(apart, apart)
+            products *= apart[:, None] & apart
         return products
 
     def norms(self) -> np.ndarray:
         if self._mix is None:
             if (squares := self._storage.known_squares(self._stored)) is not None:
                 return np.sqrt(squares)
-            if len(self) > ALL_PAIRS_ROWS and not self._measured():
+            if len(self) > ALL_PAIRS_ROWS and not self._storage.knows(self._stored):
                 return np.sqrt(self._storage.measure(self._stored)[0])
         geometry = self._storage.geometry(self._stored)
         return np.sqrt(geometry.squared_norms(self._stored.ids, self._mix))
@@ -81,30 +81,28 @@ class Updates(Sums):
         """Each row's cosine with a row; zero where either is zero."""
         if (measures := self._against(point)) is None:
             products = self.stack(point).inner_products()
-            measures = np.stack([products.diagonal(), products[-1]])
+            measures = np.array([products.diagonal(), products[-1]])
         inverses = (measures[0] > UNDERFLOW) / np.sqrt(np.maximum(measures[0], UNDERFLOW))
         return measures[1, :-1] * inverses[:-1] * inverses[-1]
-
-    def _measured(self, *others: "Updates") -> bool:
-        return all(self._storage.knows(part._stored) for part in (self, *others))
 
     def _against(self, point: "Updates") -> np.ndarray | None:
         """Measure against one row in time linear in n; None where the geometry is cheaper."""
         if len(point) != 1:
             raise ValueError(f"Rows are measured against one row, not {len(point)}.")
-        is_sum = point._mix is not None and point._mix.any()
-        if (
-            self._mix is not None
-            or self._measured(point)
-            or (is_sum and len(self) <= ITERATED_ROWS)
+        if self._mix is not None:
+            return None
+        is_sum = point._mix is not None and np.count_nonzero(point._mix) > 0
+        if (is_sum and len(self) <= ITERATED_ROWS) or self._storage.knows(
+            self._stored, point._stored
         ):
             return None
         if point._mix is not None and not is_sum:
-            squares = self.norms() ** 2
-            return np.pad([squares, 0 * squares, squares], [(0, 0), (0, 1)])
+            measures = np.zeros((3, len(self) + 1))
+            measures[::2, :-1] = self.norms() ** 2
+            return measures
         if len(self) < ALL_PAIRS_ROWS and self._storage.known_geometry is None:
             return None
-        return self._storage.measure(self._stored_with(point.stored()))
+        return self._storage.measure(self.stack(point.stored())._stored)
 
     # Column statistics. NaN counts as +inf.
 

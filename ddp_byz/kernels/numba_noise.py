@@ -8,7 +8,7 @@ ones, pairing each of the first eight with the value eight places on.
 import math
 
 import numpy as np
-from numba import float32, int32, uint32
+from numpy import float32, int32, uint32, uint64
 
 from ddp_byz.kernels.compiling import compiled, inlined
 from ddp_byz.kernels.lanes import move
@@ -19,9 +19,9 @@ GROUP, HALF = 16, 8
 CHUNK = 2048
 UNIT = 2.0**-24
 # Taylor series in the square of their argument, from the highest power down.
-ARTANH = tuple(np.float32(1 / k) for k in (9, 7, 5, 3, 1))
-SINE = tuple(np.float32((-1) ** k / math.factorial(2 * k + 1)) for k in (4, 3, 2, 1, 0))
-COSINE = tuple(np.float32((-1) ** k / math.factorial(2 * k)) for k in (5, 4, 3, 2, 1, 0))
+ARTANH = tuple(float32(1 / k) for k in (9, 7, 5, 3, 1))
+SINE = tuple(float32((-1) ** k / math.factorial(2 * k + 1)) for k in (4, 3, 2, 1, 0))
+COSINE = tuple(float32((-1) ** k / math.factorial(2 * k)) for k in (5, 4, 3, 2, 1, 0))
 
 
 @inlined
@@ -45,11 +45,11 @@ def _uniform(words: Array, count: int, out: Array) -> None:
         word = uint32(word ^ word << 15 & 0xEFC60000)
         out[i] = float32(int32((word ^ word >> 18) & 0xFFFFFF)) * float32(UNIT)
     for i in range(STATE):
-        words[i] = words[np.uint64(i + count)]
+        words[i] = words[uint64(i + count)]
 
 
 @inlined
-def _series(terms: tuple[np.float32, ...], square: np.float32) -> np.float32:
+def _series(terms: tuple[float32, ...], square: float32) -> float32:
     total = terms[0]
     for term in terms[1:]:
         total = total * square + term
@@ -57,18 +57,18 @@ def _series(terms: tuple[np.float32, ...], square: np.float32) -> np.float32:
 
 
 @inlined
-def _log(x: np.float32) -> np.float32:
+def _log(x: float32) -> float32:
     """With x = m 2^e and m near 1, e log 2 + 2 artanh((m - 1) / (m + 1))."""
-    bits = np.float32(x).view(np.int32)
+    bits = float32(x).view(int32)
     exponent = int32(bits - 0x3F3504F3) >> 23  # the bits of the root of a half
-    m = np.int32(bits - (exponent << 23)).view(np.float32)
+    m = int32(bits - (exponent << 23)).view(float32)
     ratio = (m - float32(1)) / (m + float32(1))
     artanh = ratio * _series(ARTANH, ratio * ratio)
     return float32(int32(exponent)) * float32(math.log(2)) + float32(2) * artanh
 
 
 @inlined
-def _on_circle(turns: np.float32) -> tuple[np.float32, np.float32]:
+def _on_circle(turns: float32) -> tuple[float32, float32]:
     """The cosine and the sine, from those of the angle past the nearest quarter turn."""
     quarters = int32(turns * float32(4) + float32(0.5))
     angle = (turns - float32(quarters) * float32(0.25)) * float32(math.tau)
@@ -100,8 +100,8 @@ def _make_normal(values: Array, groups: int, firsts: Array, seconds: Array) -> N
 @compiled
 def draw(seed: int, normal: bool, size: int, start: int, out: Array) -> None:
     """Fill `out` with the values from `start` on, of a draw of `size`: at least one group."""
-    words, values = np.empty(STATE + CHUNK, np.uint32), np.empty(CHUNK, np.float32)
-    firsts, seconds = np.empty(CHUNK // 2, np.float32), np.empty(CHUNK // 2, np.float32)
+    words, values = np.empty(STATE + CHUNK, uint32), np.empty(CHUNK, float32)
+    firsts, seconds = np.empty(CHUNK // 2, float32), np.empty(CHUNK // 2, float32)
     _seed(words, seed)
     stop = start + len(out)
     # If the groups leave some values over, the last 16 are drawn anew, as one more group.
@@ -114,4 +114,4 @@ def draw(seed: int, normal: bool, size: int, start: int, out: Array) -> None:
         if normal and low < high:
             _make_normal(values, count // GROUP, firsts, seconds)
         for i in range(high - low):
-            out[np.uint64(low - start + i)] = values[np.uint64(low - first + i)]
+            out[uint64(low - start + i)] = values[uint64(low - first + i)]

@@ -7,7 +7,7 @@ import numpy as np
 from ddp_byz.parts import Part
 from ddp_byz.updates import Updates
 
-TINY = np.finfo(float).tiny
+TINY = float(np.finfo(float).tiny)
 
 
 class Stage(Part):

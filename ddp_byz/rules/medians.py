@@ -18,16 +18,23 @@ TOLERANCE = 1e-9  # on the weights, relative to each
 
 
 def medoid(updates: Updates) -> int:
-    """The row with the least sum of distances.
+    """The row with the least sum of distances."""
+    return _about_medoid(updates)[0]
+
+
+def _about_medoid(updates: Updates) -> tuple[int, np.ndarray]:
+    """The medoid, and the inner products about it.
 
     Each sum is taken less that of a central row, since one enormous term would hide the rest.
     """
     distances = updates.distances()
-    centre = int(np.sort(distances)[:, len(updates) // 2].argmin())
+    radii = np.sort(distances)[:, len(distances) // 2]
+    centre = int(radii.argmin())
     products = updates.inner_products(about=centre)
-    squares_less_centres = products.diagonal()[:, None] - 2 * products
+    squares_less_centres = products.diagonal()[:, None] - 2.0 * products
     sums = (squares_less_centres / (distances + distances[centre] + TINY)).sum(axis=1)
-    return int((sums <= sums.min() + 1e-12 * np.sort(distances[centre])[len(sums) // 2]).argmax())
+    best = int((sums <= sums[sums.argmin()] + 1e-12 * radii[centre]).argmax())
+    return best, products if best == centre else updates.inner_products(about=best)
 
 
 def geometric_median(updates: Updates, nu: float = 0.0) -> Updates:
@@ -36,31 +43,32 @@ def geometric_median(updates: Updates, nu: float = 0.0) -> Updates:
     It crawls when the minimum is on or near a row, which can only be the medoid. So each step
     bounds the other distances by squares, as Weiszfeld does, but keeps the medoid's exact.
     """
-    start = medoid(updates)
-    products = updates.inner_products(about=start)
-    squares = np.maximum(products.diagonal(), 0)
-    apart = squares > 0
-    copies = len(apart) - np.count_nonzero(apart)
+    start, products = _about_medoid(updates)
+    squares = np.maximum(products.diagonal(), 0.0)
+    apart = np.sign(squares)
+    copies = len(apart) - int(np.count_nonzero(apart))
     pulls = apart / np.sqrt(squares + TINY)
-    if not apart.any() or (not nu and pulls @ products @ pulls < (1 - TOLERANCE) * copies**2):
+    holds = not nu and pulls.dot(products).dot(pulls) < (1 - TOLERANCE) * copies**2
+    if holds or copies == len(apart):
         return updates[start]
-    nearest = squares <= np.sort(squares)[len(squares) // 2]
-    floor = max(nu**2, 1e-24 * squares[nearest].max(), TINY)
+    radius = np.sort(squares)[len(squares) // 2]
+    floor = np.full_like(squares, max(nu**2, 1e-24 * radius, TINY))
     # The point is the medoid plus `step * pulls` on the rows' offsets from it.
-    pulls, step = 1.0 * nearest, 1 / np.count_nonzero(nearest)
-    along = products @ pulls
-    force = math.sqrt(max(pulls @ along, TINY))
+    pulls = 1.0 * (squares <= radius)
+    _, along, _ = terms = np.array([squares, products.dot(pulls), apart])
+    step = 1 / int(np.count_nonzero(pulls))
+    force = math.sqrt(max(pulls.dot(along), TINY))
     for _ in range(MOST_ITERATIONS // 5):
         for _ in range(5):
-            gaps = squares - 2 * step * along + (step * force) ** 2
+            gaps = np.dot((1.0, -2 * step, (step * force) ** 2), terms)  # squared, to the point
             before, pulls = pulls, apart / np.sqrt(np.maximum(gaps, floor))
-            along, total = products @ pulls, pulls.sum()
-            force = math.sqrt(max(pulls @ along, TINY))
+            along, total = products.dot(pulls, out=along), float(pulls.dot(apart))
+            force = math.sqrt(max(pulls.dot(along), TINY))
             step = max((1 - copies / force) / total, nu / (nu * total + copies))
-        if (np.abs(pulls - before) <= TOLERANCE * pulls).all():
+        if not np.count_nonzero(np.abs(pulls - before) > TOLERANCE * pulls):
             break
     weights = step * pulls
-    weights[~apart] = (1 - weights.sum()) / copies
+    weights[apart == 0] = (1 - weights.sum()) / copies
     return weights @ updates
 
 

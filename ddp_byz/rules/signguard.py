@@ -1,6 +1,8 @@
 """Xu, Huang, Song and Lan 2022, "Byzantine-robust Federated Learning through Collaborative
 Malicious Gradient Filtering"."""
 
+import statistics
+
 import numpy as np
 import torch
 
@@ -15,31 +17,31 @@ class SignGuard(Rule):
 
     def aggregate(self, updates: Updates, f: int) -> Updates:
         norms = updates.norms()
-        median = float(np.median(norms))
+        median = statistics.median(norms.tolist())
         width = -(-updates.d // 10)
         start = int(self.generator().integers(updates.d - width + 1))
-        signs = updates.columns(range(start, start + width)).sum_columns(_count_signs) / width
-        shares = np.stack([*signs, 1 - signs.sum(axis=0)], axis=1)
+        net, signed = updates.columns(range(start, start + width)).sum_columns(_count_signs)
+        shares = np.array([(signed + net) / 2, (signed - net) / 2, width - signed]).T / width
         keep = (0.1 * median <= norms) & (norms <= 3 * median) & _largest_cluster(shares)
         return (keep * clipping(norms, median) / max(1, keep.sum())) @ updates
 
 
 def _count_signs(values: torch.Tensor) -> torch.Tensor:
-    return torch.stack([(values > 0).count_nonzero(dim=1), (values < 0).count_nonzero(dim=1)])
+    """For each row, its positive values less its negative ones, and both together."""
+    signs = values.sign().float()
+    return torch.stack([signs.sum(dim=1), signs.abs_().sum(dim=1)])
 
 
 def _largest_cluster(points: np.ndarray) -> np.ndarray:
     """Mean shift with a flat kernel, as wide as half of the points lie from one, on average."""
+    from scipy.spatial.distance import cdist
 
-    def apart(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return np.linalg.norm(a[:, None] - b, axis=2)
-
-    bandwidth = np.sort(apart(points, points))[:, len(points) // 2].mean() + 1e-12
+    bandwidth = np.sort(cdist(points, points))[:, len(points) // 2].mean() + 1e-12
     modes, near = points, np.zeros(0)
     for _ in range(100):
-        near, before = apart(modes, points) <= bandwidth, near
-        if np.array_equal(near, before):
+        near, before = cdist(modes, points) <= bandwidth, near
+        if near.tobytes() == before.tobytes():
             break
         modes = near @ points / near.sum(axis=1, keepdims=True)
     densest = modes[near.sum(axis=1).argmax()]
-    return apart(densest[None], modes)[0] <= bandwidth
+    return cdist(densest[None], modes)[0] <= bandwidth

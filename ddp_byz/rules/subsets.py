@@ -12,8 +12,10 @@ from typing import ClassVar
 import numpy as np
 
 from ddp_byz.errors import BoundError
-from ddp_byz.rules.base import Rule, scatter
+from ddp_byz.rules.base import TINY, Rule, scatter
 from ddp_byz.updates import Updates
+
+BATCH_VALUES = 1 << 18
 
 
 @lru_cache(maxsize=2)
@@ -65,11 +67,32 @@ class SMEA(SubsetRule):
 
     def aggregate(self, updates: Updates, f: int) -> Updates:
         n, distances = len(updates), updates.squared_distances()
-        subsets, batch = _subsets(n, f), max(1, (1 << 20) // n**2)
-        tops = []
-        for start in range(0, len(subsets), batch):
-            rows = subsets[start : start + batch].nonzero()[1].reshape(-1, n - f)
-            tops.append(
-                np.linalg.eigvalsh(scatter(distances[rows[:, :, None], rows[:, None]]))[:, -1]
-            )
-        return updates[subsets[np.concatenate(tops).argmin()]].mean()
+        subsets = _subsets(n, f)
+        floors, tops = _floors(distances, subsets, f + 1), np.full(len(subsets), np.inf)
+        # Try the likeliest subsets first, and none that cannot beat or equal the best so far.
+        waiting, batch = floors.argsort(), 1
+        while len(waiting):
+            tried, waiting = waiting[:batch], waiting[batch:]
+            rows = subsets[tried].nonzero()[1].reshape(-1, n - f)
+            products = scatter(distances[rows[:, :, None], rows[:, None]])
+            tops[tried] = np.linalg.eigvalsh(products)[:, -1]
+            waiting = waiting[floors[waiting] <= (1 + 1e-9) * tops.min()]
+            batch = min(8 * batch, max(1, BATCH_VALUES // n**2))
+        return updates[subsets[tops.argmin()]].mean()
+
+
+def _floors(distances: np.ndarray, subsets: np.ndarray, count: int) -> np.ndarray:
+    """A lower bound on each subset's top eigenvalue, from the top eigenvectors of all the rows.
+
+    For weights u that sum to zero on a subset, the Rayleigh quotient is -u'Du / 2u'u.
+    """
+    vectors = np.linalg.eigh(scatter(distances))[1].T[-count:, None]
+    floors = []
+    for part in np.array_split(subsets, -(-count * subsets.size // BATCH_VALUES)):
+        keeps = part.astype(float)
+        u, shares = vectors * keeps, keeps / np.count_nonzero(subsets[0])
+        for _ in range(2):  # the first may leave nothing but its rounding
+            u -= np.einsum("vsi->vs", u)[..., None] * shares
+        lengths = np.einsum("vsi,vsi->vs", u, u)
+        floors.append((np.einsum("vsi,vsi->vs", u @ distances, u) / (-2 * lengths - TINY)).max(0))
+    return np.concatenate(floors)
