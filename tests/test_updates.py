@@ -168,7 +168,8 @@ def test_shards_side_by_side_hold_the_whole(edges, dtype, monkeypatch):
         new = rows.noise([1, 2]), rows.noise([1], "uniform"), rows.indicator([0, 16, 66])
         everything = rows.stack(*new, rows.adopt(other), rows.median(), rows.full(3))
         some = [rows.columns(which).local() for which in (range(10, 40), np.array([3, 16, 50]))]
-        return everything.local(), *some
+        nested = everything.columns(range(10, 40)).columns(np.array([0, 6, 29]))
+        return everything.local(), nested.local(), *some
 
     shards = map(made, edges[:-1], edges[1:])
     for whole, *parts in zip(made(0, 67), *shards, strict=True):

@@ -34,8 +34,15 @@ class Rows(NamedTuple):
 
     def gather(self, columns: np.ndarray) -> "Rows":
         """A copy of some columns."""
+        if self.width == 0:  # torch gives an empty tensor no address to be known by
+            return self
         index = torch.from_numpy(columns).to(self.device)
-        return rows_of(torch.stack([row.index_select(0, index) for row in self.views()]))
+        matrices = [torch.atleast_2d(owner) for owner in self.owners]
+        copies = tuple(matrix.index_select(1, index) for matrix in matrices)
+        old, new = (np.concatenate([*map(addresses_of, m)]).tolist() for m in (matrices, copies))
+        moved = dict(zip(old, new, strict=True))
+        addresses = np.array([moved[address] for address in self.addresses.tolist()], np.int64)
+        return Rows(addresses, copies, len(columns), self.dtype, self.device)
 
     def empty(self, count: int) -> torch.Tensor:
         size = count * self.width * self.dtype.itemsize

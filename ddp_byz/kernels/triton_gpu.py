@@ -32,31 +32,45 @@ def combine(rows: Rows, mix: np.ndarray | None, out: torch.Tensor) -> None:
     block, unroll = (1024, 1) if terms == 1 else (256, 4)
     step, copies = out.stride(0) * rows.dtype.itemsize, out.shape[0] // m
     arguments = out.data_ptr(), step, copies, rows.width, m, terms
-    grid = m * _ceil(rows.width, block), 1
-    _launch(programs.combine, grid, 4, rows, (addresses, weights), arguments, (block, unroll))
+    grid, constants = (m * _ceil(rows.width, block), 1), (block, unroll, copies > 1)
+    _launch(programs.combine, grid, 4, rows, (addresses, weights), arguments, constants)
 
 
 def order_mean(
     rows: Rows, mix: np.ndarray | None, count: int, nearest: bool, out: torch.Tensor
 ) -> None:
-    table = (rows.addresses[:, None],) if mix is None else rows.terms(mix)
-    n, terms = table[0].shape
+    n = len(rows.addresses if mix is None else mix)
+    if n > SELECTION_ROWS:
+        return reference.order_mean(rows, mix, count, nearest, out)
+    layout, terms, table = _mixing(rows, mix, may_be_dense=n <= NETWORK_ROWS)
     arguments = out.data_ptr(), rows.width, terms
     if n <= NETWORK_ROWS:
         registers = n * (1 + nearest) * (1 + (rows.dtype == torch.float64))  # for each column
         block = 512 if registers <= 32 else 256 if registers <= 64 else 128
-        constants = n, count, nearest, mix is not None, _wires(n, count, nearest), block
+        constants = n, count, nearest, layout, _wires(n, count, nearest), block
         grid = _ceil(rows.width, block), 1
         _launch(programs.order_mean_by_network, grid, 4, rows, table, arguments, constants)
-    elif n <= SELECTION_ROWS:
+    else:
         height = 1 << (n - 1).bit_length()
         block = 8192 // height
         shape, grid = (nearest, mix is not None, height, block), (_ceil(rows.width, block), 1)
         _launch(
             programs.order_mean_by_selection, grid, 8, rows, table, (*arguments, n, count), shape
         )
-    else:
-        reference.order_mean(rows, mix, count, nearest, out)
+
+
+def _mixing(
+    rows: Rows, mix: np.ndarray | None, may_be_dense: bool
+) -> tuple[str, int, tuple[np.ndarray, ...]]:
+    """How a program is to sum the rows, the terms in each sum, and the table to do it from."""
+    if mix is None:
+        return "none", 1, (rows.addresses,)
+    # A sparse term costs about three dense ones, since it loads an address and a row of its own.
+    if may_be_dense and 3 * np.count_nonzero(mix) >= mix.size:
+        weights = mix.T.astype(np.float64 if rows.dtype == torch.float64 else np.float32)
+        return "dense", len(weights), (rows.addresses, weights)
+    addresses, weights = rows.terms(mix)
+    return "sparse", addresses.shape[1], (addresses, weights)
 
 
 def moments(rows: Rows, out: torch.Tensor) -> None:
@@ -138,4 +152,4 @@ def _launch(
 @lru_cache(maxsize=256)
 def _upload(packed: bytes, device: torch.device, stream: int) -> torch.Tensor:
     """A table on the device. Training steps reuse their addresses, so most are already there."""
-    return torch.frombuffer(bytearray(packed), dtype=torch.int64).to(device, non_blocking=True)
+    return torch.frombuffer(bytearray(packed), dtype=torch.uint8).to(device, non_blocking=True)

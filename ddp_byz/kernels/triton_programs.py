@@ -3,7 +3,7 @@
 """The GPU kernels' programs.
 
 Memory is passed as plain 64-bit addresses, so one compilation serves every d and alignment.
-`table` holds the addresses of the rows and, where rows are mixed, their float64 weights after.
+`table` holds the addresses of the rows and, where rows are mixed, their weights after.
 """
 
 import inspect
@@ -64,6 +64,7 @@ def combine(
     KIND: tl.constexpr,
     BLOCK: tl.constexpr,
     UNROLL: tl.constexpr,
+    COPIED: tl.constexpr,
 ):
     i, columns = tl.program_id(0) % m, _block(tl.program_id(0) // m, BLOCK)
     total = tl.zeros([BLOCK], tl.float64)
@@ -72,8 +73,10 @@ def combine(
             k, mask = tl.minimum(first + step, terms - 1), (columns < d) & (first + step < terms)
             values, weight = _term(table, m * terms, i * terms + k, columns, mask, KIND)
             total += values.to(tl.float64) * weight
-    for copy in range(copies):
-        _write(out + (i + copy) * out_step, columns, total, columns < d, KIND)
+    _write(out + i * out_step, columns, total, columns < d, KIND)
+    if COPIED:  # the loop takes registers, which a single result should not pay for
+        for copy in range(1, copies):
+            _write(out + copy * out_step, columns, total, columns < d, KIND)
 
 
 @triton.constexpr_function
@@ -110,6 +113,41 @@ def _sum_nearest(unsorted, ranked, N: tl.constexpr, COUNT: tl.constexpr):
     return total
 
 
+@triton.jit
+def _zeros(KIND: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr):
+    return (tl.zeros([BLOCK], tl.float64 if tl.float64 == KIND else tl.float32),) * N
+
+
+@triton.jit
+def _sparse_sums(table, terms, columns, inside, KIND: tl.constexpr, N: tl.constexpr):
+    """N weighted sums, each of which reads its own terms."""
+    values = _zeros(KIND, N, columns.shape[0])
+    for k in range(terms):
+        sums = ()
+        for i in tl.static_range(N):
+            term, weight = _term(table, N * terms, i * terms + k, columns, inside, KIND)
+            sums = sums + (values[i] + term * weight.to(term.dtype),)
+        values = sums
+    return values
+
+
+@triton.jit
+def _dense_sums(table, terms, columns, inside, KIND: tl.constexpr, N: tl.constexpr):
+    """N weighted sums of the same rows, each read once. A row's N weights lie together."""
+    values, coming = _zeros(KIND, N, columns.shape[0]), _read(table, 0, columns, inside, KIND)
+    weights = _at(table + 8 * terms, coming.dtype)
+    for k in range(1, terms + 1):
+        term = coming  # the next row loads while this one is added
+        coming = _read(table, tl.minimum(k, terms - 1), columns, inside & (k < terms), KIND)
+        sums = ()
+        for i in tl.static_range(N):
+            weight = tl.load(weights + i)
+            sums = sums + (tl.where(weight != 0, values[i] + term * weight, values[i]),)
+        values = sums
+        weights += N
+    return values
+
+
 @program
 def order_mean_by_network(
     table: tl.int64,
@@ -120,21 +158,17 @@ def order_mean_by_network(
     N: tl.constexpr,
     COUNT: tl.constexpr,
     NEAREST: tl.constexpr,
-    MIXED: tl.constexpr,
+    MIX: tl.constexpr,
     WIRES: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     """Each thread sorts whole columns in its registers. `WIRES` spells the network's pairs."""
     columns = _block(tl.program_id(0), BLOCK)
     inside = columns < d
-    if MIXED:
-        values = (tl.zeros([BLOCK], tl.float64 if tl.float64 == KIND else tl.float32),) * N
-        for k in range(terms):
-            sums = ()
-            for i in tl.static_range(N):
-                term, weight = _term(table, N * terms, i * terms + k, columns, inside, KIND)
-                sums = sums + (values[i] + term * weight.to(term.dtype),)
-            values = sums
+    if MIX == "dense":
+        values = _dense_sums(table, terms, columns, inside, KIND, N)
+    elif MIX == "sparse":
+        values = _sparse_sums(table, terms, columns, inside, KIND, N)
     else:
         values = ()
         for i in tl.static_range(N):

@@ -75,6 +75,19 @@ def check_mixed_order_mean(backend, n, d, dtype, device):
     np.testing.assert_allclose(got[0], np.median(mix @ exact, 0), atol=TOLERANCE[dtype])
 
 
+def check_densely_mixed_order_mean(backend, n, d, dtype, device):
+    """As after NNM. A row of NaN spoils only the sum that has weight on it."""
+    x, exact = sample(n + 2, d, dtype, device)
+    rng = np.random.default_rng(0)
+    mix = rng.random((n, n + 2)) / n * (rng.random((n, n + 2)) < 0.8)
+    x[-1], mix[:, -1] = torch.nan, 0
+    mixed = mix @ exact
+    if n > 2:
+        mix[1, -1], mixed[1] = 0.5, np.inf
+    got = computed(backend.order_mean, x, 1, mix, 2 - n % 2, False)
+    np.testing.assert_allclose(got[0], np.median(mixed, 0), atol=TOLERANCE[dtype])
+
+
 def check_moments(backend, n, d, dtype, device):
     x, exact = sample(n, d, dtype, device)
     expected = [exact.mean(0), exact.std(0, ddof=min(1, n - 1))]
@@ -129,7 +142,9 @@ def compile_ahead():
     for n, dtype in [(5, torch.float32), (130, torch.bfloat16)]:
         rows = rows_of(torch.zeros(n, 9, dtype=dtype))
         backend.combine(rows, np.ones((1, n)), rows.empty(1))
+        backend.combine(rows, np.ones((1, n)), rows.empty(2))
         backend.order_mean(rows, np.eye(n), 3, True, rows.empty(1))
+        backend.order_mean(rows, np.ones((3, n)), 1, False, rows.empty(1))
         backend.moments(rows, rows.empty(2))
         backend.gram(rows, 0)
         backend.measure(rows)
