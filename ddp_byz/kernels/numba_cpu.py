@@ -28,7 +28,7 @@ def combine(rows: Rows, mix: np.ndarray | None, out: torch.Tensor) -> None:
 def order_mean(
     rows: Rows, mix: np.ndarray | None, count: int, nearest: bool, out: torch.Tensor
 ) -> None:
-    working = KINDS[torch.float64 if rows.dtype == torch.float64 else torch.float32]
+    working = _working(rows)
     if mix is None:
         addresses, weights = rows.addresses[:, None], None
     else:
@@ -48,7 +48,8 @@ def gram(rows: Rows, anchor: int | None) -> np.ndarray:
     n = len(rows.addresses)
     padded = rows.addresses.take(np.arange(n + -n % 4), mode="clip")
     most = (1 << 22) // n**2  # each task holds n x n sums of its own
-    return _sum(_by_columns(numba_products.gram, rows, n, padded, anchor, most=most))[:n, :n]
+    parts = _by_columns(numba_products.gram, rows, n, _working(rows), padded, anchor, most=most)
+    return _sum(parts)[:n, :n]
 
 
 def measure(rows: Rows) -> np.ndarray:
@@ -62,11 +63,19 @@ def fill(value: float, out: torch.Tensor) -> None:
 
 
 def noise(seeds: Sequence[int], kind: str, size: int, start: int, out: torch.Tensor) -> None:
-    if out.dtype != torch.float32 or size < numba_noise.GROUP:  # torch draws these in other ways
+    if out.dtype == torch.float64 or size < numba_noise.GROUP:  # torch draws these in other ways
         return reference.noise(seeds, kind, size, start, out)
-    rows = zip(seeds, out.numpy(), strict=True)
+    drawn = out if out.dtype == torch.float32 else out.new_empty(out.shape, dtype=torch.float32)
+    rows = zip(seeds, drawn.numpy(), strict=True)
     tasks = [(seed, kind == "normal", size, start, row) for seed, row in rows]
     _share(numba_noise.draw, tasks, threads=out.numel() // VALUES_PER_TASK)
+    if drawn is not out:
+        out.copy_(drawn)
+
+
+def _working(rows: Rows) -> np.generic:
+    """The kind of a kernel's scratch memory."""
+    return KINDS[torch.float64 if rows.dtype == torch.float64 else torch.float32]
 
 
 def _sum(parts: list[np.ndarray]) -> np.ndarray:

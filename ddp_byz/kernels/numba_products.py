@@ -5,7 +5,17 @@ from typing import Any
 import numpy as np
 
 from ddp_byz.kernels.compiling import compiled, inlined
-from ddp_byz.kernels.lanes import REGISTER, prefetch, read_register, size_of, total, wide
+from ddp_byz.kernels.lanes import (
+    REGISTER,
+    TILE,
+    prefetch,
+    read_register,
+    read_tile,
+    size_of,
+    total,
+    wide,
+    write,
+)
 
 Array = np.ndarray
 PANEL = 1024  # columns whose inner products are taken while they are in the cache
@@ -67,6 +77,7 @@ def _add_square(
     stop: int,
     kind: Any,
     wanted: tuple[int, int],
+    stride: int,
 ) -> None:
     """Four rows against four, whose sixteen sums stay in registers.
 
@@ -79,7 +90,7 @@ def _add_square(
     whole = stop - (stop - start) % REGISTER
     for column in range(start, whole, REGISTER):
         for row in wanted:
-            prefetch(row + (column + PANEL) * size_of(kind))
+            prefetch(row + (column + PANEL) * stride)
         a = _four(addresses, i, anchor, column, None, kind)
         sums = _add_outer(sums, a, _four(addresses, j, anchor, column, None, kind))
     if whole < stop:
@@ -91,23 +102,38 @@ def _add_square(
     _add_totals(out, i + 3, j, sums[3], on_diagonal * 3)
 
 
+@inlined
+def _widen(row: int, start: int, stop: int, kind: Any, to: int, working: Any) -> int:
+    """Copy a panel of a row as wider floats. Returns the address that its column 0 would have."""
+    for column in range(start, stop, TILE):
+        write(to, column - start, None, working, read_tile(row, column, stop, kind))
+    return to - start * size_of(working)
+
+
 @compiled
-def gram(start: int, stop: int, kind: Any, addresses: Array, anchor: Any) -> Array:
+def gram(start: int, stop: int, kind: Any, working: Any, addresses: Array, anchor: Any) -> Array:
     """The number of rows must be a multiple of four."""
-    n = len(addresses)
-    out = np.zeros((n, n))
+    n, size = len(addresses), size_of(kind)
+    out, rows = np.zeros((n, n)), addresses.copy()
+    # 16-bit values take longer to convert than to multiply, so that is done once for each.
+    widened = np.empty((n * (size < size_of(working)), PANEL + TILE), np.float32)
     for panel in range(start, stop, PANEL):
         end, ahead = min(panel + PANEL, stop), 0
+        for i in range(len(widened)):
+            rows[i] = _widen(
+                addresses[i], panel, end, kind, np.int64(widened[i].ctypes.data), working
+            )
         for i in range(0, n, 4):
             for j in range(i, n, 4):
                 wanted, ahead = (addresses[ahead], addresses[ahead + 1]), min(ahead + 2, n - 2)
                 if i == j:
-                    _add_square(out, addresses, i, i, True, anchor, panel, end, kind, wanted)
+                    _add_square(out, rows, i, i, True, anchor, panel, end, working, wanted, size)
                 else:
-                    _add_square(out, addresses, i, j, False, anchor, panel, end, kind, wanted)
+                    _add_square(out, rows, i, j, False, anchor, panel, end, working, wanted, size)
     for i in range(n):
         for j in range(i):
             out[i, j] = out[j, i]
+    widened[:1] = 0  # Numba frees an array after its last use by name
     return out
 
 

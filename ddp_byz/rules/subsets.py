@@ -78,7 +78,8 @@ class SMEA(SubsetRule):
             tops[tried] = np.linalg.eigvalsh(products)[:, -1]
             waiting = waiting[floors[waiting] <= (1 + 1e-9) * tops.min()]
             batch = min(8 * batch, max(1, BATCH_VALUES // n**2))
-        return updates[subsets[tops.argmin()]].mean()
+        ties = tops <= tops.min() + 1e-12 * abs(tops.min())  # rounding must not decide among them
+        return updates[subsets[ties.argmax()]].mean()
 
 
 def _floors(distances: np.ndarray, subsets: np.ndarray, count: int) -> np.ndarray:

@@ -23,6 +23,7 @@ CASES = [
     (11, 333, torch.float64),
     (11, 333, torch.float16),
     (11, 333, torch.bfloat16),
+    (5, 2051, torch.bfloat16),
     (150, 77, torch.float64),
 ]
 
@@ -52,6 +53,14 @@ def test_noise_is_torchs_own_draw_wherever_it_is_cut(size, kind, device):
         canvas = whole.new_full((4, stop - start + 20), 777.0)
         backend.noise(seeds, kind, size, start, canvas[:, :-20])
         assert canvas[:, :-20].equal(whole[:, start:stop]) and (canvas[:, -20:] == 777).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_16_bit_noise_on_a_cpu_is_float32s_rounded(dtype):
+    wide, narrow = torch.empty(2, 990), torch.empty(2, 990, dtype=dtype)
+    for out in (wide, narrow):
+        kernels.backend("cpu").noise([1, 2], "normal", 1000, 10, out)
+    assert narrow.equal(wide.to(dtype))
 
 
 @pytest.mark.parametrize("n", range(1, 13))
