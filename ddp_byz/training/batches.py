@@ -32,11 +32,11 @@ class Batches:
     def of(self, workers: np.ndarray, step: int, poisoning: Poisoning | None) -> Iterator[Split]:
         """For each local step, a batch for each worker. It is valid until the next is asked for."""
         drawn = [self.shares.batches(w, step * self.count, self.count) for w in workers.tolist()]
-        index = torch.from_numpy(np.stack(drawn, axis=1)).to(self.task.device, non_blocking=True)
-        marked, spoilt = [], None
-        if poisoning and (marked := np.isin(workers, poisoning.workers).nonzero()[0].tolist()):
+        index, spoilt = self._on_device(np.stack(drawn, axis=1)), None
+        if poisoning and (spoils := np.isin(workers, poisoning.workers)).any():
             # Now, since an attack that draws at random would upset the seeds of dropout later.
-            spoilt = self._poisoned(workers[marked], index[:, marked], step, poisoning.attack)
+            marked = self._on_device(np.flatnonzero(spoils))
+            spoilt = self._poisoned(workers[spoils], index[:, marked], step, poisoning.attack)
 
         def load(local_step: int) -> Split:
             batch = Split(*(room[: len(workers)] for room in self._room))
@@ -47,6 +47,9 @@ class Batches:
             return batch
 
         return map(load, range(self.count))
+
+    def _on_device(self, index: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(index).to(self.task.device, non_blocking=True)
 
     def _poisoned(
         self, workers: np.ndarray, index: torch.Tensor, step: int, attack: Corruption

@@ -57,7 +57,7 @@ def test_memory_sees_torch_and_numpy_temporaries(load):
 
 
 def test_training_step_reports_phases(run):
-    rows = run("training_step", "--set-ups step --model logistic --steps 2 --ranks 1")
+    rows = run("training_step", "--set-ups step --model logistic --steps 2 --ranks 1 --repeats 2")
     assert {"bare gradients", "ours"} <= {row["name"] for row in rows}
     assert all(row["phases"] for row in rows)
 

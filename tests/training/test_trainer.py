@@ -94,6 +94,17 @@ def test_batchnorm_is_the_same_for_workers_batched_as_on_a_gpu(local_steps):
     torch.testing.assert_close(batched.task.model.state_dict(), alone.task.model.state_dict())
 
 
+@pytest.mark.parametrize("attack", ["ipm", "label_flip:probability=0.5"])
+def test_work_that_is_captured_as_on_a_gpu_finds_each_steps_batches(attack, monkeypatch):
+    """Like a graph, the stand-in replays the first step's work on the first step's tensors."""
+    monkeypatch.setattr("ddp_byz.training.workers.captured", lambda work: work)
+    plain, replayed = (trainer(model=NORMED, attack=attack, device="cpu") for _ in "ab")
+    replayed.workers._captures = True
+    for step in range(3):
+        plain.step(step), replayed.step(step)
+    torch.testing.assert_close(replayed.task.model.state_dict(), plain.task.model.state_dict())
+
+
 def test_attackers_who_compute_nothing_do_not_hold_statistics_back():
     made = trainer(model=NORMED, attack="ipm", byzantine=6)
     made.step(0)
