@@ -9,7 +9,9 @@ import argparse
 import json
 import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from operator import itemgetter
 from pathlib import Path
 
 import baselines
@@ -47,6 +49,13 @@ def ours(settings: Row, ranks: int = 1) -> Row:
     return {"seconds": seconds, "phases": phases, "loss": summary["loss"]}
 
 
+def in_turns(runs: dict[str, Callable[[], Row]], repeats: int) -> dict[str, Row]:
+    """Each one's median run. They take turns, since a machine's speed drifts by more than 10%."""
+    turns = [{name: start() for name, start in runs.items()} for _ in range(repeats)]
+    by_time = itemgetter("seconds")
+    return {name: sorted((t[name] for t in turns), key=by_time)[repeats // 2] for name in runs}
+
+
 def contenders(set_up: str, args: argparse.Namespace) -> Iterator[tuple[str, Row]]:
     steps = args.steps or STEPS[args.device][set_up]
     settings = SET_UPS[set_up] | {"device": args.device, "steps": steps}
@@ -54,13 +63,17 @@ def contenders(set_up: str, args: argparse.Namespace) -> Iterator[tuple[str, Row
     if args.model:
         settings["model"] = args.model
     config = Config.of(**settings)
+    runs: dict[str, Callable[[], Row]] = {}
     if set_up == "step":
-        yield "bare gradients", baselines.bare_gradients(config)
+        runs["bare gradients"] = partial(baselines.bare_gradients, config)
     if is_installed("byzfl"):
-        yield "ByzFL", baselines.byzfl_step(config)
-    yield "ours", (alone := ours(settings))
+        runs["ByzFL"] = partial(baselines.byzfl_step, config)
+    runs["ours"] = partial(ours, settings)
     for name, changes in VARIANTS[set_up].items():
-        yield f"ours, {name}", ours(settings | changes)
+        runs[f"ours, {name}"] = partial(ours, settings | changes)
+    rows = in_turns(runs, args.repeats)
+    yield from rows.items()
+    alone = rows["ours"]
     for exchange in args.exchanges if args.ranks > 1 else []:
         row = ours(settings | {"exchange": exchange}, args.ranks)
         # On a GPU, workers that are batched differently draw other dropout masks.
@@ -111,6 +124,7 @@ def main() -> None:
     parser = harness.flags(__doc__)
     parser.add_argument("--set-ups", nargs="+", choices=list(SET_UPS), default=list(SET_UPS))
     parser.add_argument("--steps", type=int)
+    parser.add_argument("--repeats", type=int, default=5, help="of each run in one process")
     parser.add_argument("--model", help="in place of each set-up's own")
     parser.add_argument("--ranks", type=int, default=4, help="under torchrun; 1 leaves it out")
     parser.add_argument("--exchanges", nargs="+", choices=["root", "sharded"], default=["root"])
