@@ -30,15 +30,10 @@ COPIED_BYTES = 1 << 18  # of a row at a time, so that all its copies are read fr
 
 
 @inlined
-def _prefetch_tile(address: int, column: int, kind: Any) -> None:
-    """Ask for a later tile of this row: the processor's own prefetcher follows few rows."""
+def _fetch(address: int, column: int, stop: Any, kind: Any) -> Any:
+    """Read a tile, and ask for a later one: the processor's own prefetcher follows few rows."""
     for offset in range(0, TILE * size_of(kind), LINE_BYTES):
         prefetch(address + column * size_of(kind) + PREFETCH_BYTES + offset)
-
-
-@inlined
-def _fetch(address: int, column: int, stop: Any, kind: Any) -> Any:
-    _prefetch_tile(address, column, kind)
     return read_tile(address, column, stop, kind)
 
 
@@ -87,10 +82,9 @@ def _fill(
     """Copy a tile of the rows, or of their weighted sums, to scratch memory. NaN becomes +inf."""
     for i in range(len(addresses)):
         if weights is None:
-            value = _fetch(addresses[i, 0], column, stop, kind)
+            value = read_tile(addresses[i, 0], column, stop, kind)
         else:
             value = full_like(read_tile(0, 0, 0, kind), 0.0)
-            _prefetch_tile(addresses[i, i % addresses.shape[1]], column, kind)
             for k in range(addresses.shape[1]):
                 if weights[i, k] != 0:
                     value = value + read_tile(addresses[i, k], column, stop, kind) * weights[i, k]
@@ -128,6 +122,16 @@ def _sum_nearest(ranked: int, unsorted: int, n: int, count: int, working: Any) -
 
 
 @compiled
+def _lines_ahead(rows: Array, per_row: int, fewest: int) -> Array:
+    """The addresses of a later tile's lines, repeated evenly if they are too few."""
+    lines = np.empty(max(fewest, len(rows) * per_row), np.int64)
+    for k in range(len(lines)):
+        row, line = divmod(k * len(rows) * per_row // len(lines), per_row)
+        lines[k] = rows[row] + line * LINE_BYTES + 2 * PREFETCH_BYTES
+    return lines
+
+
+@compiled
 def order_mean(
     start: int,
     stop: int,
@@ -135,6 +139,7 @@ def order_mean(
     working: Any,
     addresses: Array,
     weights: Any,
+    sources: Array,
     network: Array,
     count: int,
     nearest: bool,
@@ -144,7 +149,11 @@ def order_mean(
     scratch = np.empty((2 * n + 1) * TILE)
     ranked = (np.int64(scratch.ctypes.data) + 63) // 64 * 64
     unsorted = ranked + n * TILE * 8
+    # A later tile is fetched a line for each swap, so that memory works while values are sorted.
+    lines = _lines_ahead(sources, TILE * size_of(kind) // LINE_BYTES, len(network))
     for column in range(start, stop, TILE):
+        for k in range(len(network), len(lines)):
+            prefetch(lines[k] + column * size_of(kind))
         if column + TILE <= stop:
             _fill(column, None, kind, addresses, weights, ranked, working)
         else:
@@ -152,6 +161,7 @@ def order_mean(
         for i in range(n if nearest else 0):
             write(unsorted, i * TILE, None, working, _at(ranked, i, working))
         for k in range(len(network)):
+            prefetch(lines[k] + column * size_of(kind))
             i, j = network[k, 0], network[k, 1]
             a, b = _at(ranked, i, working), _at(ranked, j, working)
             write(ranked, i * TILE, None, working, minimum(a, b))

@@ -36,7 +36,7 @@ def order_mean(
         weights = weights.astype(working.dtype)
     n = len(addresses)
     pairs = order_network(n, count, nearest)
-    arguments = working, addresses, weights, pairs, count, nearest, out.data_ptr()
+    arguments = working, addresses, weights, rows.addresses, pairs, count, nearest, out.data_ptr()
     _by_columns(numba_columns.order_mean, rows, n, *arguments)
 
 

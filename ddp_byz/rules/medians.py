@@ -56,16 +56,16 @@ def geometric_median(updates: Updates, nu: float = 0.0) -> Updates:
     # The point is the medoid plus `step * pulls` on the rows' offsets from it.
     pulls = 1.0 * (squares <= radius)
     _, along, _ = terms = np.array([squares, products.dot(pulls), apart])
-    step = 1 / int(np.count_nonzero(pulls))
-    force = math.sqrt(max(pulls.dot(along), TINY))
-    for _ in range(MOST_ITERATIONS // 5):
-        for _ in range(5):
-            gaps = np.dot((1.0, -2 * step, (step * force) ** 2), terms)  # squared, to the point
-            before, pulls = pulls, apart / np.sqrt(np.maximum(gaps, floor))
-            along, total = products.dot(pulls, out=along), float(pulls.dot(apart))
-            force = math.sqrt(max(pulls.dot(along), TINY))
-            step = max((1 - copies / force) / total, nu / (nu * total + copies))
-        if not np.count_nonzero(np.abs(pulls - before) > TOLERANCE * pulls):
+    total = float(np.count_nonzero(pulls))
+    step, force = 1 / total, math.sqrt(max(pulls.dot(along), TINY))
+    for _ in range(MOST_ITERATIONS):
+        gaps = np.dot((1.0, -2 * step, (step * force) ** 2), terms)  # squared, to the point
+        before, pulls = pulls, apart / np.sqrt(np.maximum(gaps, floor))
+        total_before, total = total, float(pulls.dot(apart))
+        force = math.sqrt(max(pulls.dot(products.dot(pulls, out=along)), TINY))
+        step = max((1 - copies / force) / total, nu / (nu * total + copies))
+        moves = abs(total - total_before) > TOLERANCE * total  # mostly settles it, and is quick
+        if not (moves or np.count_nonzero(np.abs(pulls - before) > TOLERANCE * pulls)):
             break
     weights = step * pulls
     weights[apart == 0] = (1 - weights.sum()) / copies
