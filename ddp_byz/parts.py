@@ -11,6 +11,7 @@ import torch
 
 from ddp_byz import seeds
 from ddp_byz.errors import InputError
+from ddp_byz.kernels import copy_of
 from ddp_byz.updates import Updates
 
 P = TypeVar("P", bound="Part")
@@ -60,7 +61,7 @@ class Part:
         for name, value in self.state.items():
             if isinstance(value, Updates):
                 out = self._room(name, value)
-                value = computed[value].clone() if value in computed else value.local(out)
+                value = copy_of(computed[value]) if value in computed else value.local(out)
             self.kept[name] = value
         self.state = {}
 

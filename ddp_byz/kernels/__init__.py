@@ -7,9 +7,9 @@ import importlib
 from functools import cache
 from types import ModuleType
 
-from ddp_byz.kernels.rows import Rows, addresses_of, rows_of
+from ddp_byz.kernels.rows import Rows, addresses_of, copy_of, rows_of
 
-__all__ = ["Rows", "addresses_of", "backend", "rows_of"]
+__all__ = ["Rows", "addresses_of", "backend", "copy_of", "rows_of"]
 
 BACKENDS = {"cpu": "numba_cpu", "cuda": "triton_gpu"}
 

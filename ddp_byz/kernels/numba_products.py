@@ -19,6 +19,7 @@ from ddp_byz.kernels.lanes import (
 
 Array = np.ndarray
 PANEL = 1024  # columns whose inner products are taken while they are in the cache
+AHEAD_BYTES = 4096  # a page, at whose end the processor's own prefetcher stops
 
 
 @inlined
@@ -154,6 +155,7 @@ def measure(start: int, stop: int, kind: Any, addresses: Array) -> Array:
         for i, row in enumerate(addresses):
             even = odd = zero, zero, zero  # two sets of sums, so that neither waits for the other
             for column in range(panel, whole, 2 * REGISTER):
+                prefetch(row + column * size_of(kind) + AHEAD_BYTES)
                 even = _add_measures(even, row, point, column, None, kind)
                 odd = _add_measures(odd, row, point, column + REGISTER, None, kind)
             for column in range(whole, end, REGISTER):

@@ -45,12 +45,7 @@ class Rows(NamedTuple):
         return Rows(addresses, copies, len(columns), self.dtype, self.device)
 
     def empty(self, count: int) -> torch.Tensor:
-        size = count * self.width * self.dtype.itemsize
-        if size >= HUGE_PAGES_FROM and self.device.type == "cpu":
-            memory = np.empty(size + 64, np.uint8)
-            start = -memory.ctypes.data % 64
-            return torch.from_numpy(memory[start : start + size]).view(self.dtype).view(count, -1)
-        return torch.empty(count, self.width, dtype=self.dtype, device=self.device)
+        return empty(count, self.width, self.dtype, self.device)
 
     def terms(self, mix: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         """For each row of `mix @ rows`, the addresses and weights to sum, padded with zeros."""
@@ -62,6 +57,19 @@ class Rows(NamedTuple):
         most = max(1, mix.shape[1] - unused.sum(axis=1).min())
         order = unused.argsort(axis=1, kind="stable")[:, :most]
         return self.addresses[order], mix[np.arange(len(mix))[:, None], order]
+
+
+def empty(count: int, width: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    size = count * width * dtype.itemsize
+    if size >= HUGE_PAGES_FROM and device.type == "cpu":
+        memory = np.empty(size + 64, np.uint8)
+        start = -memory.ctypes.data % 64
+        return torch.from_numpy(memory[start : start + size]).view(dtype).view(count, width)
+    return torch.empty(count, width, dtype=dtype, device=device)
+
+
+def copy_of(matrix: torch.Tensor) -> torch.Tensor:
+    return empty(matrix.shape[0], matrix.shape[1], matrix.dtype, matrix.device).copy_(matrix)
 
 
 def rows_of(matrix: torch.Tensor) -> Rows:
