@@ -74,7 +74,8 @@ def contenders(set_up: str, args: argparse.Namespace) -> Iterator[tuple[str, Row
     rows = in_turns(runs, args.repeats)
     yield from rows.items()
     alone = rows["ours"]
-    for exchange in args.exchanges if args.ranks > 1 else []:
+    exchanges = args.exchanges if set_up == "step" else ["root"]  # a round goes through its edges
+    for exchange in exchanges if args.ranks > 1 else []:
         row = ours(settings | {"exchange": exchange}, args.ranks)
         # On a GPU, workers that are batched differently draw other dropout masks.
         if args.device == "cpu" and not math.isclose(row["loss"], alone["loss"], rel_tol=0.01):
