@@ -76,9 +76,8 @@ class Geometry:
         if mix is None:
             return self.products(ids, None, relative=False).diagonal()
         weights = self._coordinates(ids, mix, relative=False)
-        return np.maximum((weights.dot(self.gram) * weights).sum(axis=1), 0.0) + self._doubt(
-            weights
-        )
+        squares = (weights.dot(self.gram) * weights).sum(axis=1)
+        return np.maximum(squares, 0.0) + self._doubt(weights)
 
     def _doubt(self, weights: np.ndarray) -> np.ndarray:
         """The rounding error of a squared norm, added so that huge rows cannot cancel to hide."""

@@ -121,9 +121,8 @@ def gram(start: int, stop: int, kind: Any, working: Any, addresses: Array, ancho
     for panel in range(start, stop, PANEL):
         end, ahead = min(panel + PANEL, stop), 0
         for i in range(len(widened)):
-            rows[i] = _widen(
-                addresses[i], panel, end, kind, np.int64(widened[i].ctypes.data), working
-            )
+            room = np.int64(widened[i].ctypes.data)
+            rows[i] = _widen(addresses[i], panel, end, kind, room, working)
         for i in range(0, n, 4):
             for j in range(i, n, 4):
                 wanted, ahead = (addresses[ahead], addresses[ahead + 1]), min(ahead + 2, n - 2)
