@@ -6,7 +6,7 @@ from ddp_byz.errors import InputError
 from ddp_byz.rules import PreAggregator, Rule, aggregate, make_rule
 from ddp_byz.updates import Updates
 
-__version__ = "0.1.0"
+__version__ = "0.1.1"
 __all__ = [
     "Attack",
     "Corruption",
