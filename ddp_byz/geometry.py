@@ -51,7 +51,6 @@ class Geometry:
         if self.anchor is not None:
             self._offsets = gram.copy()
             self._offsets[self.anchor] = self._offsets[:, self.anchor] = 0
-        self._lengths = np.sqrt(gram.diagonal())
         self.distances = squared_distances(self._offsets)
 
     def covers(self, ids: np.ndarray) -> bool:
@@ -82,6 +81,10 @@ class Geometry:
     def _doubt(self, weights: np.ndarray) -> np.ndarray:
         """The rounding error of a squared norm, added so that huge rows cannot cancel to hide."""
         return ROUNDING * np.square(np.abs(weights).dot(self._lengths))
+
+    @cached_property
+    def _lengths(self) -> np.ndarray:
+        return np.sqrt(self.gram.diagonal())
 
     def _is_all(self, ids: np.ndarray) -> bool:
         return ids.tobytes() == self._key

@@ -77,14 +77,10 @@ class Sums:
 
     def __add__(self, other: Self) -> Self:
         """Row by row; a single row is added to all."""
-        stored, (mine, theirs) = _on_common_rows([self, other])
-        mix = mine + theirs
-        return self._like(stored, mix, self._workers_if(len(mix)))
+        return self._row_by_row(np.add, other)
 
     def __sub__(self, other: Self) -> Self:
-        stored, (mine, theirs) = _on_common_rows([self, other])
-        mix = mine - theirs
-        return self._like(stored, mix, self._workers_if(len(mix)))
+        return self._row_by_row(np.subtract, other)
 
     def mean(self, weights: Weights | None = None) -> Self:
         if weights is None:
@@ -128,6 +124,11 @@ class Sums:
     ) -> Self:
         return type(self)(self._storage, stored, mix, workers)
 
+    def _row_by_row(self, operation: np.ufunc, other: Self) -> Self:
+        stored, (mine, theirs) = _on_common_rows([self, other])
+        mix = operation(mine, theirs)
+        return self._like(stored, mix, self._workers_if(len(mix)))
+
     def _weights(self) -> np.ndarray:
         return np.eye(len(self)) if self._mix is None else self._mix
 
@@ -152,8 +153,6 @@ def _stored_of(parts: Sequence[Sums]) -> list[Stored]:
 def _on_common_rows(parts: Sequence[Sums]) -> tuple[Stored, list[np.ndarray]]:
     """The stored rows that the parts use, and each part's weights on them."""
     stored = parts[0]._stored
-    for part in parts:
-        if part._stored is not stored:
-            stored = distinct(_stored_of(parts))
-            break
+    if any(part._stored is not stored for part in parts):
+        stored = distinct(_stored_of(parts))
     return stored, [part._weights_among(stored) for part in parts]

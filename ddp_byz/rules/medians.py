@@ -33,7 +33,7 @@ def _about_medoid(updates: Updates) -> tuple[int, np.ndarray]:
     products = updates.inner_products(about=centre)
     squares_less_centres = products.diagonal()[:, None] - 2.0 * products
     sums = (squares_less_centres / (distances + distances[centre] + TINY)).sum(axis=1)
-    best = int((sums <= sums[sums.argmin()] + 1e-12 * radii[centre]).argmax())
+    best = int((sums <= sums.min() + 1e-12 * radii[centre]).argmax())
     return best, products if best == centre else updates.inner_products(about=best)
 
 
@@ -62,7 +62,8 @@ def geometric_median(updates: Updates, nu: float = 0.0) -> Updates:
         gaps = np.dot((1.0, -2 * step, (step * force) ** 2), terms)  # squared, to the point
         before, pulls = pulls, apart / np.sqrt(np.maximum(gaps, floor))
         total_before, total = total, float(pulls.dot(apart))
-        force = math.sqrt(max(pulls.dot(products.dot(pulls, out=along)), TINY))
+        products.dot(pulls, out=along)  # which is a row of `terms`
+        force = math.sqrt(max(pulls.dot(along), TINY))
         step = max((1 - copies / force) / total, nu / (nu * total + copies))
         moves = abs(total - total_before) > TOLERANCE * total  # mostly settles it, and is quick
         if not (moves or np.count_nonzero(np.abs(pulls - before) > TOLERANCE * pulls)):
