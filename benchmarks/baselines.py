@@ -15,7 +15,7 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorData
 
 import ddp_byz
 from ddp_byz import tasks
-from ddp_byz.training.config import Config
+from ddp_byz.config.schema import Config
 
 Step = Callable[[], Iterator[str]]  # runs one step, and names each phase as it ends
 

@@ -20,8 +20,8 @@ import plots
 from harness import Row, milliseconds, times
 from peers import is_installed
 
-from ddp_byz.training.config import Config
-from ddp_byz.training.run import run
+from ddp_byz.config.schema import Config
+from ddp_byz.runs.loop import run
 
 NEVER = 10**6
 STEPS = {"cpu": {"step": 21, "round": 11}, "cuda": {"step": 101, "round": 21}}

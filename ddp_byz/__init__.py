@@ -1,8 +1,8 @@
 """Training on PyTorch DDP while some workers lie."""
 
 from ddp_byz.attacks import Attack, Corruption, make_attack
-from ddp_byz.distributed.guard import Guard, register
 from ddp_byz.errors import InputError
+from ddp_byz.guard import Guard, register
 from ddp_byz.rules import PreAggregator, Rule, aggregate, make_rule
 from ddp_byz.updates import Updates
 

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from ddp_byz.config.files import check_settings
 from ddp_byz.errors import exit_on_error
 from ddp_byz.studies.grid import read_grid
 from ddp_byz.studies.pool import JOBS_PER_GPU
 from ddp_byz.studies.sweeping import survey, sweep
-from ddp_byz.training.settings_file import check_settings
 
 
 def main(argv: Sequence[str] | None = None) -> None:

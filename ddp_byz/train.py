@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from ddp_byz.config.flags import parse_arguments
 from ddp_byz.distributed import launch
 from ddp_byz.errors import exit_on_error
-from ddp_byz.training.arguments import parse_arguments
-from ddp_byz.training.run import check, run
+from ddp_byz.runs.loop import check, run
 
 
 def main(argv: Sequence[str] | None = None) -> None:

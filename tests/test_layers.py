@@ -11,17 +11,17 @@ PACKAGE = Path(ddp_byz.__file__).parent
 LAYERS = [
     {"__init__", "train", "sweep", "report"},
     {"studies"},
-    {"training"},
-    {"distributed", "cohorts", "tasks"},
+    {"runs"},
+    {"training", "guard"},
+    {"config"},
+    {"distributed"},
+    {"cohorts", "tasks"},
     {"attacks"},
     {"rules"},
-    {"parts", "arrays"},
     {"updates"},
-    {"sums"},
-    {"storage"},
-    {"geometry", "kernels"},
-    {"specs"},
-    {"errors", "seeds"},
+    {"kernels"},
+    {"common"},
+    {"errors"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ddp_byz import specs
+from ddp_byz.common import specs
 from ddp_byz.errors import InputError
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=100)

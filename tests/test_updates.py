@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from ddp_byz import InputError, Updates, storage, updates
-from ddp_byz.geometry import NonFinite
-from ddp_byz.storage import Shard
+from ddp_byz import InputError, Updates
+from ddp_byz.updates import storage, updates
+from ddp_byz.updates.geometry import NonFinite
+from ddp_byz.updates.storage import Shard
 from tests import definitions
 from tests.rules.contract import assert_close, sample
 from tests.rules.costs import passes

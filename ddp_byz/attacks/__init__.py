@@ -4,13 +4,13 @@ import inspect
 from functools import lru_cache, partial
 from typing import Any
 
-from ddp_byz import specs
 from ddp_byz.attacks import corruptions, fang, mimic, poisoning, seesaw, statistical
 from ddp_byz.attacks.adversary import Adversary, Timing
 from ddp_byz.attacks.base import Attack, AttackBase, Corruption
+from ddp_byz.common import specs
 from ddp_byz.errors import InputError
-from ddp_byz.parts import Context, build
 from ddp_byz.rules import Pipeline, count_of, make_rule
+from ddp_byz.rules.part import Context, build
 
 __all__ = ["ATTACKS", "Adversary", "Attack", "Corruption", "make_attack"]
 

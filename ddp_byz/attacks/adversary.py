@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ddp_byz import seeds
-from ddp_byz.arrays import as_updates
 from ddp_byz.attacks.base import Attack, AttackBase, Corruption
+from ddp_byz.common import seeds
 from ddp_byz.errors import InputError, check_range
-from ddp_byz.geometry import NonFinite
-from ddp_byz.parts import as_rows, check_owner
+from ddp_byz.rules.part import as_rows, check_owner
 from ddp_byz.updates import Updates
+from ddp_byz.updates.containers import as_updates
+from ddp_byz.updates.geometry import NonFinite
 
 
 @dataclass(kw_only=True)

@@ -5,9 +5,9 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 import torch
 
-from ddp_byz import seeds
-from ddp_byz.parts import Part
+from ddp_byz.common import seeds
 from ddp_byz.rules import Pipeline
+from ddp_byz.rules.part import Part
 from ddp_byz.updates import Updates
 
 

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from ddp_byz import specs
 from ddp_byz.cohorts.alignment import Alignment
 from ddp_byz.cohorts.gate import Gate
 from ddp_byz.cohorts.rounds import CleanRun, Findings, Round
 from ddp_byz.cohorts.vae import VAE
+from ddp_byz.common import specs
 from ddp_byz.errors import InputError
 
 DETECTORS: specs.Table = {"vae": VAE}

@@ -4,13 +4,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ddp_byz import specs
 from ddp_byz.cohorts.belief import Belief
 from ddp_byz.cohorts.defense import Defense, NoDefense, Population
 from ddp_byz.cohorts.detector import Detector
 from ddp_byz.cohorts.rounds import Round
 from ddp_byz.cohorts.shuffle import CohortSizes
 from ddp_byz.cohorts.thesis import Bayesian, Scoring
+from ddp_byz.common import specs
 from ddp_byz.errors import InputError
 
 DEFENSES: specs.Table = {

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ddp_byz import seeds
 from ddp_byz.cohorts.rounds import CleanRun, Round
 from ddp_byz.cohorts.spectrum import Spectrum
+from ddp_byz.common import seeds
 from ddp_byz.errors import check_range
 
 SURVEY_ROUNDS = 50

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from ddp_byz.errors import InputError
-from ddp_byz.storage import Shard
+from ddp_byz.updates.storage import Shard
 
 T = TypeVar("T")
 FEW_VALUES = 1 << 16  # up to here, a second round of messages costs more than their bytes

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ddp_byz.distributed.exchange import Decision
-from ddp_byz.geometry import NonFinite
 from ddp_byz.updates import Updates
+from ddp_byz.updates.geometry import NonFinite
 
 FAR = 3  # times the median distance from the result
 SLIGHT = 0.1  # of the median weight

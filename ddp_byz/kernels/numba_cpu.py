@@ -26,8 +26,9 @@ def combine(rows: Rows, mix: np.ndarray | None, out: torch.Tensor) -> None:
 
 
 def order_mean(
-    rows: Rows, mix: np.ndarray | None, count: int, nearest: bool, out: torch.Tensor
+    rows: Rows, mix: np.ndarray | None, count: int, statistic: str, out: torch.Tensor
 ) -> None:
+    nearest = statistic == "nearest"
     working = _working(rows)
     if mix is None:
         addresses, weights = rows.addresses[:, None], None

@@ -21,13 +21,14 @@ def combine(rows: Rows, mix: np.ndarray | None, out: torch.Tensor) -> None:
 
 
 def order_mean(
-    rows: Rows, mix: np.ndarray | None, count: int, nearest: bool, out: torch.Tensor
+    rows: Rows, mix: np.ndarray | None, count: int, statistic: str, out: torch.Tensor
 ) -> None:
     """Per column of `mix @ rows`, the mean of the middle `count` values.
 
     With `nearest`, of the `count` values nearest the median; ties go to the first row.
     NaN counts as +inf.
     """
+    nearest = statistic == "nearest"
     for columns, values in _chunks(rows, mix):
         n = len(values)
         values = values.masked_fill(values.isnan(), torch.inf)

@@ -37,11 +37,12 @@ def combine(rows: Rows, mix: np.ndarray | None, out: torch.Tensor) -> None:
 
 
 def order_mean(
-    rows: Rows, mix: np.ndarray | None, count: int, nearest: bool, out: torch.Tensor
+    rows: Rows, mix: np.ndarray | None, count: int, statistic: str, out: torch.Tensor
 ) -> None:
+    nearest = statistic == "nearest"
     n = len(rows.addresses if mix is None else mix)
     if n > SELECTION_ROWS:
-        return reference.order_mean(rows, mix, count, nearest, out)
+        return reference.order_mean(rows, mix, count, statistic, out)
     layout, terms, table = _mixing(rows, mix, may_be_dense=n <= NETWORK_ROWS)
     arguments = out.data_ptr(), rows.width, terms
     if n <= NETWORK_ROWS:

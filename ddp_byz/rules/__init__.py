@@ -5,9 +5,8 @@ import operator
 from functools import lru_cache, partial
 from typing import Any
 
-from ddp_byz import specs
+from ddp_byz.common import specs
 from ddp_byz.errors import InputError, check_range
-from ddp_byz.parts import Context, build
 from ddp_byz.rules import (
     centered_clipping,
     coordinatewise,
@@ -21,6 +20,7 @@ from ddp_byz.rules import (
     trust,
 )
 from ddp_byz.rules.base import PreAggregator, Rule, Stage
+from ddp_byz.rules.part import Context, build
 from ddp_byz.rules.pipeline import Pipeline
 
 __all__ = [

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from ddp_byz.parts import Part
+from ddp_byz.rules.part import Part
 from ddp_byz.updates import Updates
 
 TINY = float(np.finfo(float).tiny)

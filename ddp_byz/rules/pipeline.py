@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ddp_byz.arrays import as_tensor, as_updates
 from ddp_byz.errors import BoundError, InputError
-from ddp_byz.geometry import NonFinite
-from ddp_byz.parts import Context, as_rows, check_owner
 from ddp_byz.rules.base import Rule, Stage, lowest
+from ddp_byz.rules.part import Context, as_rows, check_owner
 from ddp_byz.updates import Updates
+from ddp_byz.updates.containers import as_tensor, as_updates
+from ddp_byz.updates.geometry import NonFinite
 
 GIANT = 100  # times the median norm
 

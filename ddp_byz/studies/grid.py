@@ -9,11 +9,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from ddp_byz.config.files import TYPES, check_settings, layered, read_settings, typed
+from ddp_byz.config.schema import LOGISTICS, Config
 from ddp_byz.errors import BoundError, InputError
+from ddp_byz.runs.loop import check
 from ddp_byz.studies.plan import Cell, run_name
-from ddp_byz.training.config import LOGISTICS, Config
-from ddp_byz.training.run import check
-from ddp_byz.training.settings_file import TYPES, check_settings, layered, read_settings, typed
 
 MAX_RUNS = 100_000
 

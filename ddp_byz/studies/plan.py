@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ddp_byz.config.schema import Config
 from ddp_byz.errors import InputError
-from ddp_byz.training.config import Config
-from ddp_byz.training.folder import SUMMARY
+from ddp_byz.runs.folder import SUMMARY
 
 PLAN = "sweep.json"
 FORMAT_VERSION = 1

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from ddp_byz.config.files import read_settings
+from ddp_byz.config.schema import Config
 from ddp_byz.errors import InputError
+from ddp_byz.runs.folder import CONFIG, METRICS, SUMMARY
 from ddp_byz.studies.plan import PLAN, Cell, read_json, read_plan
-from ddp_byz.training.config import Config
-from ddp_byz.training.folder import CONFIG, METRICS, SUMMARY
-from ddp_byz.training.settings_file import read_settings
 
 Status = Literal["finished", "diverged", "failed", "unfinished", "missing", "not applicable"]
 CURVES = ("accuracy", "backdoor_success", "attackers_removed", "honest_removed")

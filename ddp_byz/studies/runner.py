@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 
 from ddp_byz.errors import InputError, Stopped
+from ddp_byz.runs.folder import CALIBRATION, CHECKPOINT
+from ddp_byz.runs.loop import run
 from ddp_byz.studies.plan import Cell
-from ddp_byz.training.folder import CALIBRATION, CHECKPOINT
-from ddp_byz.training.run import run
 
 BULKY = (CHECKPOINT, CALIBRATION, "events.out.tfevents.*")
 

@@ -6,10 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from ddp_byz.config.schema import HIERARCHICAL_ONLY
 from ddp_byz.studies.plan import varying
 from ddp_byz.studies.results import Run
 from ddp_byz.studies.sections import CLEAN, INCOMPLETE, Repeats, Section, legend
-from ddp_byz.training.config import HIERARCHICAL_ONLY
 
 
 @dataclass(frozen=True)

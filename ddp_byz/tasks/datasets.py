@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from ddp_byz.common import specs
 from ddp_byz.errors import InputError
 from ddp_byz.tasks import downloads
-from ddp_byz.tasks.options import find, offer
 from ddp_byz.tasks.splits import Dataset, as_dataset
 
 Arrays = list[tuple[np.ndarray, np.ndarray]]
@@ -63,7 +63,7 @@ DATASETS: dict[str, Any] = {f.__name__: f for f in (mnist, fashion_mnist, cifar1
 
 
 def find_dataset(spec: str) -> functools.partial[Any]:
-    return find(spec, DATASETS, "dataset", given=["data_dir"])
+    return specs.resolve(spec, DATASETS, "dataset", given=["data_dir"])
 
 
 @functools.lru_cache(maxsize=1)
@@ -73,7 +73,7 @@ def load_dataset(spec: str, data_dir: str | Path) -> Dataset:
     try:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)  # so that random data is the same on all ranks
-            return as_dataset(offer(read, data_dir=Path(data_dir).expanduser())())
+            return as_dataset(specs.bind_accepted(read, data_dir=Path(data_dir).expanduser())())
     except Exception as error:  # a user's code can fail in any way
         cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
         raise InputError(f"Cannot load the dataset {spec}. {cause}") from error

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ddp_byz import specs
+from ddp_byz.common import specs
+from ddp_byz.common.ranges import Count, Fraction
 from ddp_byz.errors import InputError
-from ddp_byz.tasks.options import Count, Fraction, find, offer
 
 Shape = tuple[int, ...]
 
@@ -128,12 +128,12 @@ def find_model(spec: str) -> partial[Any]:
         from torchvision import models
 
         table = table | {other: _torchvision_entry(other) for other in models.list_models(models)}
-    return find(spec, table, "model", given=["shape", "classes"])
+    return specs.resolve(spec, table, "model", given=["shape", "classes"])
 
 
 def make_model(spec: str, shape: Shape, classes: int) -> nn.Module:
     """A new model for inputs of this shape, its weights drawn from torch's global generator."""
-    model = offer(find_model(spec), shape=tuple(shape), classes=classes)()
+    model = specs.bind_accepted(find_model(spec), shape=tuple(shape), classes=classes)()
     if not isinstance(model, nn.Module):
         raise InputError(f"The model {spec} must be an nn.Module, not a {type(model).__name__}.")
     return model

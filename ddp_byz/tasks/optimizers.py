@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor, optim
 
-from ddp_byz import specs
+from ddp_byz.common import specs
+from ddp_byz.common.ranges import Fraction, NonNegative, Positive
 from ddp_byz.errors import InputError
-from ddp_byz.tasks.options import Fraction, NonNegative, Positive, find
 
 
 def sgd(
@@ -51,7 +51,7 @@ OPTIMIZERS: dict[str, Any] = {"sgd": sgd, "adam": adam, "adamw": adamw}
 
 
 def find_optimizer(spec: str) -> partial[Any]:
-    build = find(spec, OPTIMIZERS, "optimizer", given=["params", "parameters", "lr"])
+    build = specs.resolve(spec, OPTIMIZERS, "optimizer", given=["params", "parameters", "lr"])
     if build.func is sgd and build.keywords.get("nesterov") and not build.keywords.get("momentum"):
         raise InputError("sgd:nesterov needs momentum. Write sgd:momentum=0.9,nesterov=true.")
     step = getattr(build.func, "step", None)

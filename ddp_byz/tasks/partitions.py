@@ -6,8 +6,9 @@ from typing import Annotated, Any
 import numpy as np
 from numpy.random import Generator
 
+from ddp_byz.common import specs
+from ddp_byz.common.ranges import Count, Range
 from ddp_byz.errors import InputError
-from ddp_byz.tasks.options import Count, Range, find, offer
 
 Parts = list[np.ndarray]
 
@@ -64,12 +65,12 @@ PARTITIONS: dict[str, Any] = {
 
 
 def find_partition(spec: str) -> partial[Any]:
-    return find(spec, PARTITIONS, "partition", given=["labels", "workers", "rng"])
+    return specs.resolve(spec, PARTITIONS, "partition", given=["labels", "workers", "rng"])
 
 
 def partition(spec: str, labels: np.ndarray, workers: int, rng: Generator) -> Parts:
     """Each worker's sample indices, in random order. Parts are disjoint, and none is empty."""
-    split = offer(find_partition(spec), labels=labels, workers=workers, rng=rng)
+    split = specs.bind_accepted(find_partition(spec), labels=labels, workers=workers, rng=rng)
     if workers > len(labels):
         raise InputError(
             f"{len(labels):,} training samples are too few for {workers:,} workers. "

@@ -1,1 +1,1 @@
-"""One trainer for both modes: settings, workers, the loop, checkpoints and metrics."""
+"""A step of the testbed: who takes part, what they compute, and the model that learns."""

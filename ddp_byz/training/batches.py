@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ddp_byz import seeds
 from ddp_byz.attacks import Corruption
+from ddp_byz.common import seeds
+from ddp_byz.config.schema import Config
 from ddp_byz.tasks import Split
-from ddp_byz.training.config import Config
 from ddp_byz.training.shares import Shares
 from ddp_byz.training.task import Task
 

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ddp_byz import cohorts, seeds, specs
+from ddp_byz import cohorts
+from ddp_byz.common import seeds, specs
+from ddp_byz.config.schema import SPECS, Config
 from ddp_byz.errors import InputError
-from ddp_byz.training.config import SPECS, Config
 from ddp_byz.training.modes import Hierarchical
 from ddp_byz.training.task import Task
 from ddp_byz.training.trainer import Trainer

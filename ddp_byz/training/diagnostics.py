@@ -3,7 +3,7 @@
 import numpy as np
 
 from ddp_byz.distributed.exchange import Decision
-from ddp_byz.geometry import NonFinite
+from ddp_byz.updates.geometry import NonFinite
 
 
 def attackers_share(weights: np.ndarray, attacking: np.ndarray) -> float:

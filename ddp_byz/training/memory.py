@@ -3,11 +3,11 @@
 import psutil
 import torch
 
+from ddp_byz.config.schema import Config
 from ddp_byz.distributed.launch import local_ranks
 from ddp_byz.distributed.placement import Placement
 from ddp_byz.distributed.ranks import Ranks
 from ddp_byz.errors import InputError
-from ddp_byz.training.config import Config
 
 MODEL_ROWS = 5  # the weights, the result, a gradient and the optimiser's state
 

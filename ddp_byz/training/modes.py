@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ddp_byz import seeds
 from ddp_byz.cohorts import CohortSizes, Detector, Round, Server, Verdict, draw_cohorts
+from ddp_byz.common import seeds
+from ddp_byz.config.schema import Config
 from ddp_byz.distributed.edges import cohort_means
 from ddp_byz.distributed.exchange import Exchange
-from ddp_byz.training.config import Config
 from ddp_byz.training.diagnostics import against_honest_mean, attackers_share
 from ddp_byz.training.task import Task
 from ddp_byz.updates import Updates

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from ddp_byz.attacks import Adversary, make_attack
 from ddp_byz.cohorts import CohortSizes, Defense, make_defense
+from ddp_byz.config.schema import Config
 from ddp_byz.errors import InputError
 from ddp_byz.rules import Pipeline, make_rule
-from ddp_byz.training.config import Config
 
 
 class Players(NamedTuple):

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from ddp_byz import seeds, tasks
-from ddp_byz.training.config import Config
+from ddp_byz import tasks
+from ddp_byz.common import seeds
+from ddp_byz.config.schema import Config
 
 REFERENCE_SAMPLES = 100
 

@@ -6,12 +6,13 @@ from functools import cached_property
 
 import torch
 
-from ddp_byz import seeds, tasks
+from ddp_byz import tasks
 from ddp_byz.attacks.base import DataFacts
+from ddp_byz.common import seeds
+from ddp_byz.config.schema import Config
 from ddp_byz.distributed.buffers import saved_buffers
 from ddp_byz.distributed.hook import split_like
 from ddp_byz.errors import InputError
-from ddp_byz.training.config import Config
 
 
 class Task:

@@ -7,23 +7,24 @@ from typing import Any
 import numpy as np
 import torch
 
-from ddp_byz import seeds, tasks
+from ddp_byz import tasks
 from ddp_byz.attacks import Corruption
 from ddp_byz.attacks.poisoning import Backdoor
 from ddp_byz.cohorts import Defense, Server, make_detector
+from ddp_byz.common import seeds
+from ddp_byz.common.stopwatch import Stopwatch
+from ddp_byz.config.schema import Config
 from ddp_byz.distributed.buffers import BufferMedian
 from ddp_byz.distributed.exchange import exchange_class
 from ddp_byz.distributed.placement import place
 from ddp_byz.distributed.ranks import Ranks
 from ddp_byz.training import attack_state, replica
 from ddp_byz.training.batches import Poisoning
-from ddp_byz.training.config import Config
 from ddp_byz.training.evaluation import evaluate
 from ddp_byz.training.memory import check_memory
 from ddp_byz.training.modes import Flat, Hierarchical, Metrics
 from ddp_byz.training.players import choose_players
 from ddp_byz.training.shares import Shares
-from ddp_byz.training.stopwatch import Stopwatch
 from ddp_byz.training.task import Task
 from ddp_byz.training.workers import Workers
 

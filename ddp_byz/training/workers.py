@@ -6,11 +6,12 @@ from functools import partial
 import numpy as np
 import torch
 
-from ddp_byz import seeds, specs, tasks
+from ddp_byz import tasks
+from ddp_byz.common import seeds, specs
+from ddp_byz.config.schema import Config
 from ddp_byz.distributed.placement import as_slice
 from ddp_byz.tasks import Split
 from ddp_byz.training.batches import Batches, Poisoning
-from ddp_byz.training.config import Config
 from ddp_byz.training.gradients import Gradients, Tensors, captured, is_capturable
 from ddp_byz.training.shares import Shares
 from ddp_byz.training.task import Task

@@ -53,25 +53,25 @@ def check_order_mean(backend, n, d, dtype, device):
     if trim:
         x[0, ::3], exact[0, ::3] = torch.nan, np.inf
         x[0, 1::3], exact[0, 1::3] = -torch.inf, -np.inf
-    got = computed(backend.order_mean, x, 1, None, n - 2 * trim, False)
+    got = computed(backend.order_mean, x, 1, None, n - 2 * trim, "trimmed")
     np.testing.assert_allclose(
         got[0], np.sort(exact, 0)[trim : n - trim].mean(0), atol=TOLERANCE[dtype]
     )
     nearest = np.abs(exact - np.median(exact, 0)).argsort(0, kind="stable")[: n - trim]
-    got = computed(backend.order_mean, x, 1, None, n - trim, True)
+    got = computed(backend.order_mean, x, 1, None, n - trim, "nearest")
     np.testing.assert_allclose(
         got[0], np.take_along_axis(exact, nearest, 0).mean(0), atol=TOLERANCE[dtype]
     )
     x[:] = torch.nan
-    assert not np.isfinite(computed(backend.order_mean, x, 1, None, n - trim, True)).any()
-    assert not np.isfinite(computed(backend.order_mean, x, 1, None, n - 2 * trim, False)).any()
+    assert not np.isfinite(computed(backend.order_mean, x, 1, None, n - trim, "nearest")).any()
+    assert not np.isfinite(computed(backend.order_mean, x, 1, None, n - 2 * trim, "trimmed")).any()
 
 
 def check_mixed_order_mean(backend, n, d, dtype, device):
     x, exact = sample(n + 1, d, dtype, device)
     mix = np.tril(np.triu(np.random.default_rng(0).random((n, n + 1)), 1), 3)
     x[0] = torch.nan
-    got = computed(backend.order_mean, x, 1, mix, 2 - n % 2, False)
+    got = computed(backend.order_mean, x, 1, mix, 2 - n % 2, "trimmed")
     np.testing.assert_allclose(got[0], np.median(mix @ exact, 0), atol=TOLERANCE[dtype])
 
 
@@ -84,7 +84,7 @@ def check_densely_mixed_order_mean(backend, n, d, dtype, device):
     mixed = mix @ exact
     if n > 2:
         mix[1, -1], mixed[1] = 0.5, np.inf
-    got = computed(backend.order_mean, x, 1, mix, 2 - n % 2, False)
+    got = computed(backend.order_mean, x, 1, mix, 2 - n % 2, "trimmed")
     np.testing.assert_allclose(got[0], np.median(mixed, 0), atol=TOLERANCE[dtype])
 
 
@@ -143,8 +143,8 @@ def compile_ahead():
         rows = rows_of(torch.zeros(n, 9, dtype=dtype))
         backend.combine(rows, np.ones((1, n)), rows.empty(1))
         backend.combine(rows, np.ones((1, n)), rows.empty(2))
-        backend.order_mean(rows, np.eye(n), 3, True, rows.empty(1))
-        backend.order_mean(rows, np.ones((3, n)), 1, False, rows.empty(1))
+        backend.order_mean(rows, np.eye(n), 3, "nearest", rows.empty(1))
+        backend.order_mean(rows, np.ones((3, n)), 1, "trimmed", rows.empty(1))
         backend.moments(rows, rows.empty(2))
         backend.gram(rows, 0)
         backend.measure(rows)

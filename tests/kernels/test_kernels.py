@@ -80,7 +80,7 @@ def test_threads_do_not_change_a_bit():
     threads, results = torch.get_num_threads(), []
     for count in (1, 3):
         torch.set_num_threads(count)
-        backend.order_mean(rows_of(x), None, 1, False, median := torch.empty(1, x.shape[1]))
+        backend.order_mean(rows_of(x), None, 1, "trimmed", median := torch.empty(1, x.shape[1]))
         assert torch.equal(median[0], x.median(dim=0).values)
         results.append(backend.gram(rows_of(x), None))
         assert torch.get_num_threads() == count
@@ -100,7 +100,7 @@ def test_offsets_are_64_bit(device_name):
     x, backend = memory.as_strided((3, d), (1, 1)), kernels.backend(device_name)
     assert backend.gram(rows_of(x), None).tolist() == [[1, 2, 4], [2, 5, 10], [4, 10, 21]]
     out = x.new_empty(1, d)
-    backend.order_mean(rows_of(x), None, 1, False, out)
+    backend.order_mean(rows_of(x), None, 1, "trimmed", out)
     assert out[0, -3:].tolist() == [0, 1, 2]
 
 

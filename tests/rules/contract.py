@@ -6,7 +6,8 @@ from functools import cache
 import numpy as np
 import torch
 
-from ddp_byz import aggregate, make_rule, seeds, specs
+from ddp_byz import aggregate, make_rule
+from ddp_byz.common import seeds, specs
 from ddp_byz.rules import PRE_AGGREGATORS, RULES
 from tests import definitions
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from ddp_byz import specs
 from ddp_byz.attacks import ATTACKS
+from ddp_byz.common import specs
 from ddp_byz.rules import PRE_AGGREGATORS, RULES
 
 DOCS = Path(__file__).parents[2] / "docs"

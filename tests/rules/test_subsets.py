@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from ddp_byz import aggregate
-from ddp_byz.geometry import squared_distances
 from ddp_byz.rules.base import scatter
 from ddp_byz.rules.subsets import _floors, _subsets
+from ddp_byz.updates.geometry import squared_distances
 from tests import definitions
 
 SPOILERS = {

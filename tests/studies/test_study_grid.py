@@ -4,12 +4,12 @@ from pathlib import Path
 import pytest
 
 from ddp_byz.attacks import ATTACKS
+from ddp_byz.config.files import read_settings
+from ddp_byz.config.schema import Config
 from ddp_byz.errors import InputError
 from ddp_byz.rules import RULES
+from ddp_byz.runs.loop import check
 from ddp_byz.studies.grid import read_grid
-from ddp_byz.training.config import Config
-from ddp_byz.training.run import check
-from ddp_byz.training.settings_file import read_settings
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 

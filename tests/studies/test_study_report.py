@@ -7,12 +7,12 @@ import matplotlib
 import pytest
 
 from ddp_byz import report
+from ddp_byz.config.files import dump_config
+from ddp_byz.config.schema import Config
 from ddp_byz.errors import InputError
 from ddp_byz.studies import figures, formats, sections, tables
 from ddp_byz.studies.plan import Cell, run_name, write_plan
 from ddp_byz.studies.results import read_runs
-from ddp_byz.training.config import Config
-from ddp_byz.training.settings_file import dump_config
 
 
 class Study:

@@ -10,10 +10,10 @@ import filelock
 import pytest
 
 from ddp_byz.errors import InputError
+from ddp_byz.runs.loop import run
 from ddp_byz.studies.grid import read_grid
 from ddp_byz.studies.results import read_runs
 from ddp_byz.studies.sweeping import survey, sweep
-from ddp_byz.training.run import run
 
 TINY = """
 dataset: study_parts.blobs

@@ -11,10 +11,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ddp_byz import Corruption, Rule
+from ddp_byz.config.schema import Config
 from ddp_byz.distributed.launch import pick_device
 from ddp_byz.distributed.ranks import Ranks
-from ddp_byz.training.config import Config
-from ddp_byz.training.run import run
+from ddp_byz.runs.loop import run
 from ddp_byz.training.task import Task
 from ddp_byz.training.trainer import Trainer
 

@@ -12,7 +12,7 @@ import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from ddp_byz.training.folder import METRICS, explained
+from ddp_byz.runs.folder import METRICS, explained
 
 
 def plain(value: Any) -> Any:

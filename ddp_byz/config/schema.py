@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
-from ddp_byz import specs
+from ddp_byz.common import specs
 from ddp_byz.errors import InputError, check_range
 
 MAX_WORKERS = 10_000

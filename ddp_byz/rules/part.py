@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeVar, cast
 import numpy as np
 import torch
 
-from ddp_byz import seeds
+from ddp_byz.common import seeds
 from ddp_byz.errors import InputError
 from ddp_byz.kernels import copy_of
 from ddp_byz.updates import Updates

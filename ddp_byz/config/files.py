@@ -12,9 +12,9 @@ from typing import Any
 
 import yaml
 
-from ddp_byz import specs
+from ddp_byz.common import specs
+from ddp_byz.config.schema import SPECS, Config
 from ddp_byz.errors import InputError, unknown
-from ddp_byz.training.config import SPECS, Config
 
 MAX_BYTES = 256 * 1024
 MAX_VALUES = 100_000  # once aliases are expanded

@@ -12,10 +12,10 @@ from typing import Any, Literal, NamedTuple, NoReturn
 
 from jsonargparse import ArgumentParser
 
-from ddp_byz import specs
+from ddp_byz.common import specs
+from ddp_byz.config.files import TYPES, layered, read_settings, typed
+from ddp_byz.config.schema import HIERARCHICAL_DEFAULTS, HIERARCHICAL_ONLY, SPECS, Config, flag
 from ddp_byz.errors import InputError, unknown
-from ddp_byz.training.config import HIERARCHICAL_DEFAULTS, HIERARCHICAL_ONLY, SPECS, Config, flag
-from ddp_byz.training.settings_file import TYPES, layered, read_settings, typed
 
 DESCRIPTION = """Train while some workers lie. For several ranks, start it as
   torchrun --standalone --nproc_per_node=4 -m ddp_byz.train --gar krum --attack seesaw

@@ -8,18 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from ddp_byz import cohorts, tasks
+from ddp_byz.config.files import dump_config
+from ddp_byz.config.schema import Config
 from ddp_byz.distributed.launch import job_name, pick_device
 from ddp_byz.distributed.ranks import Ranks
 from ddp_byz.errors import InputError, Stopped
+from ddp_byz.runs.display import Display
+from ddp_byz.runs.folder import RunFolder
+from ddp_byz.runs.metrics import MetricsLog, plain
+from ddp_byz.runs.progress import Progress
+from ddp_byz.runs.stopping import stop_requests
 from ddp_byz.training.calibration import calibrate
-from ddp_byz.training.config import Config
-from ddp_byz.training.display import Display
-from ddp_byz.training.folder import RunFolder
-from ddp_byz.training.metrics import MetricsLog, plain
 from ddp_byz.training.players import choose_players
-from ddp_byz.training.progress import Progress
-from ddp_byz.training.settings_file import dump_config
-from ddp_byz.training.stopping import stop_requests
 from ddp_byz.training.task import Task
 from ddp_byz.training.trainer import Trainer
 

@@ -6,8 +6,8 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from ddp_byz.geometry import NonFinite
-from ddp_byz.storage import Storage, Stored, distinct, union
+from ddp_byz.updates.geometry import NonFinite
+from ddp_byz.updates.storage import Storage, Stored, distinct, union
 
 Weights = np.ndarray | Sequence[float]
 

@@ -13,9 +13,9 @@ from typing import IO, Any
 import filelock
 import torch
 
+from ddp_byz.config.files import dump_config, read_settings
+from ddp_byz.config.schema import LOGISTICS, Config, flag
 from ddp_byz.errors import InputError
-from ddp_byz.training.config import LOGISTICS, Config, flag
-from ddp_byz.training.settings_file import dump_config, read_settings
 
 FORMAT_VERSION = 1
 RUNS = Path("runs")

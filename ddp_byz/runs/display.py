@@ -6,8 +6,8 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from ddp_byz.config.schema import Config
 from ddp_byz.distributed.ranks import Ranks
-from ddp_byz.training.config import Config
 
 SCORES = {
     "accuracy": "test accuracy",

@@ -6,10 +6,10 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from ddp_byz.geometry import UNDERFLOW
 from ddp_byz.kernels import addresses_of
-from ddp_byz.storage import Shard, Storage
-from ddp_byz.sums import Sums
+from ddp_byz.updates.geometry import UNDERFLOW
+from ddp_byz.updates.storage import Shard, Storage
+from ddp_byz.updates.sums import Sums
 
 ALL_PAIRS_ROWS = 12  # up to here, all inner products cost no more than the norms alone
 ITERATED_ROWS = 64  # up to here, they cost less than the passes of a few iterations
@@ -107,20 +107,20 @@ class Updates(Sums):
     # Column statistics. NaN counts as +inf.
 
     def median(self) -> "Updates":
-        return self.trimmed_mean((len(self) - 1) // 2)
+        return self._order_mean(2 - len(self) % 2, "median")
 
     def trimmed_mean(self, trim: int) -> "Updates":
         """Per column, the mean of all but the `trim` lowest and the `trim` highest values."""
-        return self._order_mean(len(self) - 2 * trim, nearest=False)
+        return self._order_mean(len(self) - 2 * trim, "trimmed")
 
     def mean_nearest_median(self, count: int) -> "Updates":
-        return self._order_mean(count, nearest=True)
+        return self._order_mean(count, "nearest")
 
-    def _order_mean(self, count: int, nearest: bool) -> "Updates":
+    def _order_mean(self, count: int, statistic: str) -> "Updates":
         if not 0 < count <= len(self):
             raise ValueError(f"Cannot keep {count} of {len(self)} values.")
         out = self._stored.rows.empty(1)
-        self._storage.kernels.order_mean(self._stored.rows, self._mix, int(count), nearest, out)
+        self._storage.kernels.order_mean(self._stored.rows, self._mix, int(count), statistic, out)
         return self._new(out)
 
     def mean_and_std(self) -> tuple["Updates", "Updates"]:

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ddp_byz import kernels, seeds
+from ddp_byz import kernels
+from ddp_byz.common import seeds
 from ddp_byz.errors import InputError
-from ddp_byz.geometry import OVERFLOW, Geometry, NonFinite
+from ddp_byz.updates.geometry import OVERFLOW, Geometry, NonFinite
 
 NOISE_COLUMNS = 1 << 21  # noise is drawn in blocks, so that a shard draws little but its own
 

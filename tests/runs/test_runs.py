@@ -11,11 +11,11 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from ddp_byz import InputError
+from ddp_byz.config.flags import parse_arguments
 from ddp_byz.errors import Stopped
+from ddp_byz.runs.folder import RunFolder
+from ddp_byz.runs.loop import Run
 from ddp_byz.train import main
-from ddp_byz.training.arguments import parse_arguments
-from ddp_byz.training.folder import RunFolder
-from ddp_byz.training.run import Run
 from tests.training import toys
 from tests.training.toys import COHORTS, metrics_in, model_in, train, train_on_ranks
 
@@ -104,7 +104,7 @@ def test_resume_alone_goes_on_from_a_kill_during_calibration(tmp_path, monkeypat
         raise Killed
 
     with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr("ddp_byz.training.run.calibrate", killed)
+        patch.setattr("ddp_byz.runs.loop.calibrate", killed)
         train(tmp_path, **COHORTS)
     assert parse_arguments(["--resume", "--out", str(tmp_path)]).config == toys.config(**COHORTS)
 
@@ -213,7 +213,7 @@ def test_the_saved_config_repeats_the_run_and_tensorboard_shows_it(tmp_path, cap
 @pytest.mark.parametrize("name", ["flat", "hierarchical"])
 def test_a_folder_of_format_1_opens_and_resumes(name, tmp_path):
     """These folders were written by the first release. Never write them again."""
-    folder = shutil.copytree(Path(__file__).with_name("format_1") / name, tmp_path / name)
+    folder = shutil.copytree(Path(toys.__file__).with_name("format_1") / name, tmp_path / name)
     before, old = metrics_in(folder), json.loads((folder / "summary.json").read_text())
     main(["--resume", "--out", str(folder), "--steps", "12"])
     summary, after = json.loads((folder / "summary.json").read_text()), metrics_in(folder)

@@ -6,10 +6,10 @@ import pytest
 from torch.distributed.run import parse_args as parse_torchrun
 
 from ddp_byz import attacks, cohorts, rules, tasks
+from ddp_byz.config.files import MAX_BYTES, check_settings, dump_config, read_settings
+from ddp_byz.config.flags import parse_arguments
+from ddp_byz.config.schema import Config, flag
 from ddp_byz.errors import InputError
-from ddp_byz.training.arguments import parse_arguments
-from ddp_byz.training.config import Config, flag
-from ddp_byz.training.settings_file import MAX_BYTES, check_settings, dump_config, read_settings
 
 NAMES = [field.name for field in dataclasses.fields(Config)]
 FLAGS = [*map(flag, NAMES), "--config", "--out", "--resume"]

@@ -10,7 +10,7 @@ import torch
 
 import ddp_byz
 from ddp_byz.distributed.ranks import Ranks
-from ddp_byz.training.folder import FORMAT_VERSION
+from ddp_byz.runs.folder import FORMAT_VERSION
 
 SCORES = ("loss", "accuracy", "test_loss", "holdout_accuracy", "backdoor_success")
 

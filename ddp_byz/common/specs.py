@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
+from ddp_byz.common.ranges import check_annotated
 from ddp_byz.errors import InputError, unknown
 
 Table = Mapping[str, Callable[..., Any]]
@@ -72,10 +73,17 @@ def resolve(text: str, table: Table, kind: str, given: Collection[str] = ()) -> 
         if key not in accepted:
             raise unknown(f"{name} parameter", key, accepted)
         values[key] = convert(value, accepted[key].annotation, f"{name}:{key}")
+        check_annotated(f"{name}:{key}", values[key], accepted[key].annotation)
     for key, parameter in accepted.items():
         if parameter.default is parameter.empty and key not in values:
             raise InputError(f"The {kind} {name} needs a value: write {name}:{key}=...")
     return partial(target, **values)
+
+
+def bind_accepted(target: partial[Any], **arguments: Any) -> partial[Any]:
+    """`target`, bound to those of the arguments that its signature takes."""
+    taken = parameters(target.func)
+    return partial(target, **{name: value for name, value in arguments.items() if name in taken})
 
 
 def parameters(
@@ -120,13 +128,20 @@ def _import(path: str, kind: str) -> Callable[..., Any]:
     return target
 
 
+def allowed_types(annotation: Any) -> list[Any]:
+    """The plain types behind an annotation: `int` and `NoneType` for `Count | None`."""
+    origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is typing.Annotated:
+        return allowed_types(parts[0])
+    if origin in (typing.Union, types.UnionType):
+        return [kind for part in parts for kind in allowed_types(part)]
+    return [annotation]
+
+
 def convert(text: str, annotation: Any, label: str) -> Any:
     """A value's text as the type that its parameter is annotated with."""
-    if typing.get_origin(annotation) is typing.Annotated:
-        annotation = typing.get_args(annotation)[0]
-    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     expected: list[str] = []
-    allowed = typing.get_args(annotation) if is_union else (annotation,)
+    allowed = allowed_types(annotation)
     if type(None) in allowed and fold(text) == "none":
         return None
     for kind in allowed:

@@ -1,0 +1,1 @@
+"""What every layer may use: specs, seeds, whole files and timing."""

@@ -1,0 +1,1 @@
+"""A run from start to end: the loop, its folder, its metrics and what it shows."""
