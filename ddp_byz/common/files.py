@@ -2,10 +2,15 @@
 
 import os
 import uuid
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
+
+import torch
+
+from ddp_byz.errors import InputError
 
 
 @contextmanager
@@ -23,3 +28,35 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def save_tensors(contents: Any, path: Path) -> None:
+    """Write tensors and plain values to `path`, whole or not at all. A full disk is an OSError.
+
+    Example: `save_tensors({"model": model.state_dict()}, Path("model.pt"))`.
+    """
+    with atomic_write(path) as file:
+        try:
+            torch.save(contents, file)
+        except RuntimeError as error:  # torch wraps the error of a full disk
+            raise error.__context__ or error from None
+
+
+def load_tensors(path: Path) -> Any:
+    """What `save_tensors` or `torch.save` wrote to `path`, on the CPU. No code in it is run.
+
+    A file that is missing or damaged raises an InputError that names it.
+
+    Example: `model.load_state_dict(load_tensors(Path("model.pt"))["model"])`.
+    """
+    try:
+        with path.open("rb") as file:
+            # The file is a zip with a checksum for each entry, which torch does not read.
+            if entry := zipfile.ZipFile(file).testzip():
+                raise zipfile.BadZipFile(f"wrong checksum of {entry}")
+            file.seek(0)
+            return torch.load(file, "cpu", weights_only=True)
+    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except Exception as error:  # a damaged file can fail in any way
+        raise InputError(f"{path} is damaged, or was not written by ddp_byz.") from error
