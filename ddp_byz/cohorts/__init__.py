@@ -1,10 +1,17 @@
 """The server side of hierarchical mode: cohorts, their detector, and the removal of clients."""
 
-from ddp_byz.cohorts.calibration import calibrated
-from ddp_byz.cohorts.defense import Defense, Population
-from ddp_byz.cohorts.detector import DETECTORS, Detector, Scorer, find_detector, make_detector
+from ddp_byz.cohorts.defenses import DEFENSES, make_defense
+from ddp_byz.cohorts.defenses.base import Defense, Population
+from ddp_byz.cohorts.detectors.cache import calibrated
+from ddp_byz.cohorts.detectors.detector import (
+    DETECTORS,
+    Detector,
+    Scorer,
+    find_detector,
+    make_detector,
+)
 from ddp_byz.cohorts.rounds import CleanRun, Findings, Round
-from ddp_byz.cohorts.server import DEFENSES, Server, Verdict, make_defense
+from ddp_byz.cohorts.server import Server, Verdict
 from ddp_byz.cohorts.shuffle import CohortSizes, draw_cohorts
 
 __all__ = [

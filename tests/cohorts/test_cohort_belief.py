@@ -3,7 +3,8 @@ import itertools
 import numpy as np
 import pytest
 
-from ddp_byz.cohorts import CohortSizes, counting, draw_cohorts, make_defense, regression
+from ddp_byz.cohorts import CohortSizes, draw_cohorts, make_defense
+from ddp_byz.cohorts.defenses import counting, regression
 from tests.cohorts.cohort_world import findings
 
 

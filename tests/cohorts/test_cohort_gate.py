@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ddp_byz.cohorts.gate import Gate
+from ddp_byz.cohorts.detectors.gate import Gate
 
 
 @pytest.fixture

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ddp_byz.cohorts.detectors.spectrum import Spectrum
 from ddp_byz.cohorts.rounds import CleanRun, Round
-from ddp_byz.cohorts.spectrum import Spectrum
 from ddp_byz.common import seeds
-from ddp_byz.errors import check_range
+from ddp_byz.common.ranges import Count
 
 SURVEY_ROUNDS = 50
 BATCH = 128
@@ -21,10 +21,8 @@ class VAE:
     """The loss of a VAE that was trained on the spectra of clean cohorts' updates."""
 
     def __init__(
-        self, model: nn.Module, *, hidden: int = 64, latent: int = 8, steps: int = 800
+        self, model: nn.Module, *, hidden: Count = 64, latent: Count = 8, steps: Count = 800
     ) -> None:
-        for name, value in (("hidden", hidden), ("latent", latent), ("steps", steps)):
-            check_range(f"vae:{name}", value, at_least=1)
         self.hidden, self.latent, self.steps = hidden, latent, steps
         self.spectrum = Spectrum([p.shape for p in model.parameters() if p.requires_grad])
         self.centre = self.whitening = torch.empty(0)

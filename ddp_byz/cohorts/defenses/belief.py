@@ -1,14 +1,14 @@
 """Removal by inference over all recent cohorts together, which spares an attacker's neighbours."""
 
 import math
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
-from ddp_byz.cohorts import counting, regression
-from ddp_byz.cohorts.defense import Defense, Population
+from ddp_byz.cohorts.defenses import counting, regression
+from ddp_byz.cohorts.defenses.base import Defense, Odds, Population
 from ddp_byz.cohorts.rounds import Findings
-from ddp_byz.errors import check_range
+from ddp_byz.common.ranges import Range
 
 MAJORITY = 0.5  # if more clients than this look guilty, the detector is the likelier fault
 
@@ -19,10 +19,14 @@ class Belief(Defense):
     `memory` is how many of a client's cohorts are remembered, on average.
     """
 
-    def __init__(self, population: Population, *, odds: float = 5e4, memory: int = 30) -> None:
+    def __init__(
+        self,
+        population: Population,
+        *,
+        odds: Odds = 5e4,
+        memory: Annotated[int, Range(at_least=2)] = 30,
+    ) -> None:
         super().__init__(population)
-        check_range("belief:odds", odds, above=1)
-        check_range("belief:memory", memory, at_least=2)
         self.limit, self.capacity = math.log(odds), memory * population.clients
         # A replacement gets a new name, so that the client before it still explains old flags.
         self.names = np.arange(population.clients)

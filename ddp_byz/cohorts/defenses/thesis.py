@@ -1,13 +1,15 @@
 """The thesis's two ways to remove clients. Both blame every member of a flagged cohort."""
 
 import math
+from typing import Annotated
 
 import numpy as np
 
-from ddp_byz.cohorts.defense import Defense, Population
+from ddp_byz.cohorts.defenses.base import Defense, Odds, Population
 from ddp_byz.cohorts.rounds import Findings
-from ddp_byz.errors import check_range
+from ddp_byz.common.ranges import Count, Natural, Range
 
+Chance = Annotated[float, Range(above=0, below=1)]
 FALLBACK_THRESHOLD = 10  # the thesis's value for pairs
 
 
@@ -15,11 +17,9 @@ class Scoring(Defense):
     """Algorithm 3: +1 in a flagged cohort, -1 in any other, and removal at a threshold."""
 
     def __init__(
-        self, population: Population, *, threshold: int | None = None, mistake: float = 0.01
+        self, population: Population, *, threshold: Count | None = None, mistake: Chance = 0.01
     ) -> None:
         super().__init__(population)
-        check_range("scoring:threshold", threshold, at_least=1)
-        check_range("scoring:mistake", mistake, above=0, below=1)
         self.threshold = threshold or score_threshold(population, mistake)
         self.scores = np.zeros(population.clients, dtype=int)
 
@@ -48,16 +48,12 @@ class Bayesian(Defense):
         self,
         population: Population,
         *,
-        precision: float = 0.9,
-        specificity: float = 0.9,
-        ratio: float = 100.0,
-        warmup: int = 0,
+        precision: Chance = 0.9,
+        specificity: Chance = 0.9,
+        ratio: Odds = 100.0,
+        warmup: Natural = 0,
     ) -> None:
         super().__init__(population)
-        check_range("bayesian:precision", precision, above=0, below=1)
-        check_range("bayesian:specificity", specificity, above=0, below=1)
-        check_range("bayesian:ratio", ratio, above=1)
-        check_range("bayesian:warmup", warmup, at_least=0)
         self.if_flagged = math.log(precision / (1 - specificity))
         self.if_passed = math.log((1 - precision) / specificity)
         self.limit, self.warmup = math.log(ratio), warmup

@@ -1,11 +1,14 @@
 """What a defence is, and the two that remove no one."""
 
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
 from ddp_byz.cohorts.rounds import Findings
 from ddp_byz.cohorts.shuffle import CohortSizes
+from ddp_byz.common.ranges import Range
+
+Odds = Annotated[float, Range(above=1)]  # at which a client is removed
 
 
 class Population(NamedTuple):

@@ -4,14 +4,14 @@ import contextlib
 import hashlib
 import json
 import os
-import uuid
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ddp_byz.cohorts.detector import DETECTORS, FORMAT_VERSION, Detector
+from ddp_byz.cohorts.detectors.detector import DETECTORS, FORMAT_VERSION, Detector
 from ddp_byz.cohorts.rounds import CleanRun
+from ddp_byz.common.files import atomic_write
 from ddp_byz.errors import InputError
 
 
@@ -50,13 +50,8 @@ def _load(detector: Detector, path: Path) -> None:
 
 
 def _store(detector: Detector, path: Path) -> None:
-    """Concurrent runs each write their own file, and the last rename wins."""
-    partial = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
-    # torch.save reports a full disk as a RuntimeError.
+    # A run does not need the cache. torch.save reports a full disk as a RuntimeError.
     with contextlib.suppress(OSError, RuntimeError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            torch.save(detector.state_dict(), partial)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with atomic_write(path) as file:
+            torch.save(detector.state_dict(), file)

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from ddp_byz.cohorts.alignment import Alignment
-from ddp_byz.cohorts.gate import Gate
+from ddp_byz.cohorts.detectors.alignment import Alignment
+from ddp_byz.cohorts.detectors.gate import Gate
+from ddp_byz.cohorts.detectors.vae import VAE
 from ddp_byz.cohorts.rounds import CleanRun, Findings, Round
-from ddp_byz.cohorts.vae import VAE
 from ddp_byz.common import specs
 from ddp_byz.errors import InputError
 

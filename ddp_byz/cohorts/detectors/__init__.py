@@ -1,0 +1,1 @@
+"""Detectors score each cohort's mean against what attack-free runs gave."""
