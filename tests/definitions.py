@@ -31,15 +31,25 @@ def mean(x, f=None):
     return x.mean(0)
 
 
+def by_column(x, most_missing, statistic):
+    """A statistic of each column's finite values, or NaN where too many are not finite."""
+    columns = [column[np.isfinite(column)] for column in x.T]
+    return np.array([statistic(c) if len(x) - len(c) <= most_missing else np.nan for c in columns])
+
+
 def median(x, f=None):
-    return np.median(x, axis=0)
+    return np.median(x, 0) if np.isfinite(x).all() else by_column(x, (len(x) - 1) // 2, np.median)
 
 
 def trimmed_mean(x, f):
-    return np.sort(x, axis=0)[f : len(x) - f].mean(0)
+    if np.isfinite(x).all():
+        return np.sort(x, axis=0)[f : len(x) - f].mean(0)
+    return by_column(x, f, lambda finite: trimmed_mean(finite, f - (len(x) - len(finite))))
 
 
 def around_median(x, count):
+    if not np.isfinite(x).all():
+        return by_column(x, len(x) - count, lambda finite: around_median(finite, count))
     nearest = np.argsort(abs(x - median(x)), axis=0, kind="stable")[:count]
     return np.take_along_axis(x, nearest, axis=0).mean(0)
 

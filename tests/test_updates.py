@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from ddp_byz import InputError, Updates
+from ddp_byz import InputError, Updates, aggregate
 from ddp_byz.updates import storage, updates
 from ddp_byz.updates.geometry import NonFinite
 from ddp_byz.updates.storage import Shard
@@ -80,9 +80,27 @@ def test_column_statistics(name, device):
     assert_close(values(rows.mean_nearest_median(9))[0], definitions.meamed(x, 2), 1e-14)
 
 
-def test_column_statistics_count_nan_as_infinity():
-    rows = of(np.array([[np.nan, np.nan], [1, np.nan], [2, 3]]))
-    assert values(rows.median()).tolist() == [[2, np.inf]]
+def test_a_value_that_is_not_finite_is_missing_from_its_column(device):
+    nan, inf = np.nan, np.inf
+    columns = [[nan, 1, 2, 4, 9], [-inf, 1, 2, 4, 9], [inf, nan, 2, 4, 9], [inf, inf, nan, 4, 9]]
+    rows = of(np.array(columns).T.copy(), device)
+    for result, right in [
+        (rows.median(), [3, 3, 4, nan]),
+        (rows.trimmed_mean(1), [4, 4, nan, nan]),
+        (rows.trimmed_mean(2), [3, 3, 5, nan]),
+        (rows.mean_nearest_median(3), [7 / 3, 7 / 3, 5, nan]),
+    ]:
+        np.testing.assert_allclose(values(result)[0], right, rtol=1e-15)
+
+
+@pytest.mark.parametrize("spec", ["median", "trimmed_mean", "meamed"])
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_rows_that_are_not_finite_cause_no_bias(spec, value, device):
+    x = torch.randn(11, 10_000, generator=torch.Generator().manual_seed(0)).to(device)
+    x[7:] = value
+    result = aggregate(x, spec, 4)
+    torch.testing.assert_close(result, aggregate(x[:7], spec, 0))
+    assert abs(result.mean()) < 0.02
 
 
 @pytest.mark.filterwarnings("error")

@@ -44,6 +44,7 @@ class BufferMedian:
         rows = self._exchange.rows
         flats = [torch.cat([own[i].reshape(len(rows), -1) for i in g], dim=1) for g in self._groups]
         torch.cat([flat.double() for flat in flats], dim=1, out=rows)
+        rows.clamp_(-1e300, 1e300)  # to a median, infinities such as a mask's would be missing
         self._exchange(present=present)
         medians = self._exchange.result.split([flat.shape[1] for flat in flats])
         for group, flat, median in zip(self._groups, flats, medians, strict=True):

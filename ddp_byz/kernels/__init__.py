@@ -11,7 +11,7 @@ from ddp_byz.kernels.rows import Rows, addresses_of, copy_of, rows_of
 
 __all__ = ["Rows", "addresses_of", "backend", "copy_of", "rows_of"]
 
-BACKENDS = {"cpu": "numba_cpu", "cuda": "triton_gpu"}
+BACKENDS = {"cpu": "cpu", "cuda": "gpu"}
 
 
 @cache

@@ -19,21 +19,30 @@ def _merge_exchange(n: int) -> Iterator[tuple[int, int]]:
 
 @lru_cache(maxsize=64)
 def network(n: int, window: range | None = None) -> np.ndarray:
-    """The pairs to compare and swap, to sort n values or only to fill `window` in any order."""
+    """The pairs to compare and swap, to sort n values or only to group them by rank.
+
+    The groups lie below `window`, in it and above it, each in any order.
+    """
     pairs = list(_merge_exchange(n))
     if window is not None:
-        # Seen from the end, a swap within the window or outside it changes nothing,
+        # Seen from the end, a swap within one group changes nothing,
         # unless a later swap that does matter reads one of its two wires.
-        inside: list[bool | None] = [rank in window for rank in range(n)]
+        group: list[int | None] = [(i >= window.start) + (i >= window.stop) for i in range(n)]
         needed = []
         for i, j in reversed(pairs):
-            if inside[i] is None or inside[i] != inside[j]:
-                inside[i] = inside[j] = None
+            if group[i] is None or group[i] != group[j]:
+                group[i] = group[j] = None
                 needed.append((i, j))
         pairs = needed[::-1]
     return np.array(pairs, dtype=np.int32).reshape(-1, 2)
 
 
-def order_network(n: int, count: int, nearest: bool) -> np.ndarray:
-    """The network for `order_mean`: only the middle `count` values matter, unless `nearest`."""
-    return network(n, None if nearest else range((n - count) // 2, (n + count) // 2))
+def order_networks(n: int, count: int, statistic: str) -> tuple[np.ndarray, np.ndarray]:
+    """The network for `order_mean`, and the one that must follow it where values are missing.
+
+    Missing values are sorted last, which moves the middle of the others down among lower ranks.
+    """
+    if statistic == "nearest":
+        return network(n), network(1)
+    trim = (n - count) // 2
+    return network(n, range(trim, n - trim)), network(trim + count * (statistic == "median"))

@@ -23,23 +23,31 @@ def combine(rows: Rows, mix: np.ndarray | None, out: torch.Tensor) -> None:
 def order_mean(
     rows: Rows, mix: np.ndarray | None, count: int, statistic: str, out: torch.Tensor
 ) -> None:
-    """Per column of `mix @ rows`, the mean of the middle `count` values.
+    """Per column of `mix @ rows`, a mean of values chosen by rank.
 
-    With `nearest`, of the `count` values nearest the median; ties go to the first row.
-    NaN counts as +inf.
+    A value that is not finite is missing. With m of n missing, the statistics are:
+    "median", that of the others, where `count` is 1 for odd n and 2 for even n;
+    "trimmed", the mean of the middle count + m of the others;
+    "nearest", the mean of the `count` nearest that median, with ties going to the first row.
+    The result is NaN where m is above `most_missing`.
     """
-    nearest = statistic == "nearest"
     for columns, values in _chunks(rows, mix):
-        n = len(values)
-        values = values.masked_fill(values.isnan(), torch.inf)
-        ranked = values.sort(dim=0).values
-        if nearest:
-            median = (ranked[(n - 1) // 2] + ranked[n // 2]) / 2
-            order = (values - median).abs().argsort(dim=0, stable=True)
-            kept = values.gather(0, order[:count]) + 0 * median
-        else:
-            kept = ranked[(n - count) // 2 :][:count]
-        out[0, columns] = kept.mean(dim=0)
+        n, finite = len(values), values.isfinite()
+        missing = n - finite.sum(dim=0)
+        ranked = values.where(finite, torch.inf).sort(dim=0).values
+        ranks = torch.arange(n, device=rows.device)[:, None]
+        span = count + missing if statistic == "trimmed" else 2
+        kept = (2 * ranks - (n - missing - 1)).abs() < span
+        result = ranked.where(kept, 0).sum(dim=0) / kept.sum(dim=0)
+        if statistic == "nearest":
+            distances = (values - result).abs().where(finite, torch.nan)  # which is sorted last
+            result = values.gather(0, distances.argsort(dim=0, stable=True)[:count]).mean(dim=0)
+        out[0, columns] = result.where(missing <= most_missing(n, count, statistic), torch.nan)
+
+
+def most_missing(n: int, count: int, statistic: str) -> int:
+    """How many of a column's values `order_mean` can do without."""
+    return n - count if statistic == "nearest" else (n - count) // 2
 
 
 def moments(rows: Rows, out: torch.Tensor) -> None:

@@ -104,7 +104,7 @@ class Updates(Sums):
             return None
         return self._storage.measure(self.stack(point.stored())._stored)
 
-    # Column statistics. NaN counts as +inf.
+    # Column statistics. A value that is not finite is missing from its column.
 
     def median(self) -> "Updates":
         return self._order_mean(2 - len(self) % 2, "median")

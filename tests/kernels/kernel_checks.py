@@ -7,6 +7,7 @@ import torch
 
 from ddp_byz import kernels
 from ddp_byz.kernels import rows_of
+from tests import definitions
 
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -47,31 +48,35 @@ def check_copies(backend, n, d, dtype, device):
     assert (filled == -np.inf).all()
 
 
+def compare_order_statistics(backend, x, trim):
+    n, exact = len(x), x.cpu().double().numpy()
+    for statistic, count, right in [
+        ("median", 2 - n % 2, definitions.median(exact)),
+        ("trimmed", n - 2 * trim, definitions.trimmed_mean(exact, trim)),
+        ("nearest", n - trim, definitions.meamed(exact, trim)),
+    ]:
+        got = computed(backend.order_mean, x, 1, None, count, statistic)
+        np.testing.assert_allclose(got[0], right, atol=TOLERANCE[x.dtype], err_msg=statistic)
+
+
 def check_order_mean(backend, n, d, dtype, device):
-    x, exact = sample(n, d, dtype, device)
-    trim = n // 3
-    if trim:
-        x[0, ::3], exact[0, ::3] = torch.nan, np.inf
-        x[0, 1::3], exact[0, 1::3] = -torch.inf, -np.inf
-    got = computed(backend.order_mean, x, 1, None, n - 2 * trim, "trimmed")
-    np.testing.assert_allclose(
-        got[0], np.sort(exact, 0)[trim : n - trim].mean(0), atol=TOLERANCE[dtype]
-    )
-    nearest = np.abs(exact - np.median(exact, 0)).argsort(0, kind="stable")[: n - trim]
-    got = computed(backend.order_mean, x, 1, None, n - trim, "nearest")
-    np.testing.assert_allclose(
-        got[0], np.take_along_axis(exact, nearest, 0).mean(0), atol=TOLERANCE[dtype]
-    )
-    x[:] = torch.nan
-    assert not np.isfinite(computed(backend.order_mean, x, 1, None, n - trim, "nearest")).any()
-    assert not np.isfinite(computed(backend.order_mean, x, 1, None, n - 2 * trim, "trimmed")).any()
+    compare_order_statistics(backend, sample(n, d, dtype, device)[0], n // 3)
+
+
+def check_order_mean_with_missing_values(backend, n, d, dtype, device):
+    """From none to all of a column's values are NaN or infinite, and often just too many."""
+    x, rng = sample(n, d, dtype, device)[0], np.random.default_rng(0)
+    edges = [0, 1, 2, n // 3 - 1, n // 3, n // 3 + 1, (n - 1) // 2, (n + 1) // 2, n]
+    missing = torch.tensor(rng.random((n, d)).argsort(0) < np.resize(edges, d), device=device)
+    x[missing] = x.new_tensor(rng.choice([np.nan, np.inf, -np.inf], int(missing.sum())))
+    compare_order_statistics(backend, x, n // 3)
 
 
 def check_mixed_order_mean(backend, n, d, dtype, device):
     x, exact = sample(n + 1, d, dtype, device)
     mix = np.tril(np.triu(np.random.default_rng(0).random((n, n + 1)), 1), 3)
     x[0] = torch.nan
-    got = computed(backend.order_mean, x, 1, mix, 2 - n % 2, "trimmed")
+    got = computed(backend.order_mean, x, 1, mix, 2 - n % 2, "median")
     np.testing.assert_allclose(got[0], np.median(mix @ exact, 0), atol=TOLERANCE[dtype])
 
 
@@ -83,9 +88,9 @@ def check_densely_mixed_order_mean(backend, n, d, dtype, device):
     x[-1], mix[:, -1] = torch.nan, 0
     mixed = mix @ exact
     if n > 2:
-        mix[1, -1], mixed[1] = 0.5, np.inf
-    got = computed(backend.order_mean, x, 1, mix, 2 - n % 2, "trimmed")
-    np.testing.assert_allclose(got[0], np.median(mixed, 0), atol=TOLERANCE[dtype])
+        mix[1, -1], mixed[1] = 0.5, np.nan
+    got = computed(backend.order_mean, x, 1, mix, 2 - n % 2, "median")
+    np.testing.assert_allclose(got[0], definitions.median(mixed), atol=TOLERANCE[dtype])
 
 
 def check_moments(backend, n, d, dtype, device):

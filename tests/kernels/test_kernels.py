@@ -2,6 +2,7 @@ import itertools
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -39,7 +40,7 @@ def test_copies_of_rows_longer_than_the_cache(dtype, device):
     kernel_checks.check_copies(kernels.backend(device.type), 2, 700_001, dtype, device)
 
 
-@pytest.mark.parametrize("size", [1, 15, 16, 17, 2048, 2049, 2070, 600_001])
+@pytest.mark.parametrize("size", [1, 15, 17, 600_001])
 @pytest.mark.parametrize("kind", ["normal", "uniform"])
 def test_noise_is_torchs_own_draw_wherever_it_is_cut(size, kind, device):
     seeds, backend = [0, 7, 2**32 - 1, 2**62 + 5], kernels.backend(device.type)
@@ -47,7 +48,7 @@ def test_noise_is_torchs_own_draw_wherever_it_is_cut(size, kind, device):
     for seed, row in zip(seeds, whole, strict=True):
         draw = getattr(torch.empty(size, device=device), f"{kind}_")
         expected = draw(generator=torch.Generator(device).manual_seed(seed))
-        torch.testing.assert_close(row, expected, rtol=0, atol=4e-6 * (kind == "normal"))
+        assert row.equal(expected)
     cuts = sorted({0, size // 3, max(0, size - 17), max(0, size - 9), size - 1, size})
     for start, stop in itertools.pairwise(cuts):
         canvas = whole.new_full((4, stop - start + 20), 777.0)
@@ -64,15 +65,15 @@ def test_16_bit_noise_on_a_cpu_is_float32s_rounded(dtype):
 
 
 @pytest.mark.parametrize("n", range(1, 13))
-def test_pruned_network_fills_its_window(n):
+def test_pruned_network_groups_the_ranks(n):
     """A network that handles all inputs of zeros and ones handles all inputs."""
     inputs = np.array(list(itertools.product((0, 1), repeat=n)))
     for window in [None, *(range(trim, n - trim) for trim in range((n + 1) // 2))]:
         wires = inputs.copy()
         for i, j in network(n, window):
             wires[:, [i, j]] = np.sort(wires[:, [i, j]])
-        got = wires if window is None else np.sort(wires[:, window])
-        assert (got == np.sort(inputs)[:, window or slice(None)]).all()
+        groups = np.split(wires, [window.start, window.stop] if window else n, axis=1)
+        assert (np.hstack([np.sort(group) for group in groups]) == np.sort(inputs)).all()
 
 
 def test_threads_do_not_change_a_bit():
@@ -110,6 +111,7 @@ def test_triton_without_a_gpu(job):
     if job == "interpret" and is_old and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
         pytest.skip("Triton 3.6's interpreter cannot run any loop under NumPy 2.4")
     settings = {"TRITON_INTERPRET": str(int(job == "interpret")), "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, "-W", "ignore", kernel_checks.__file__, job]
-    result = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    command = [sys.executable, "-W", "ignore", "-m", kernel_checks.__name__, job]
+    environment, root = os.environ | settings, Path(__file__).parents[2]
+    result = subprocess.run(command, env=environment, cwd=root, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]

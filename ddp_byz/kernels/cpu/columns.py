@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ddp_byz.kernels.compiling import compiled, inlined
-from ddp_byz.kernels.lanes import (
+from ddp_byz.kernels.cpu.numba_private import compiled, inlined
+from ddp_byz.kernels.cpu.vectors import (
     TILE,
+    absolute,
     full_like,
     maximum,
     minimum,
@@ -19,6 +20,7 @@ from ddp_byz.kernels.lanes import (
     read_tile,
     size_of,
     sqrt,
+    total,
     where,
     wide,
     write,
@@ -78,17 +80,24 @@ def combine(
 @inlined
 def _fill(
     column: int, stop: Any, kind: Any, addresses: Array, weights: Any, tile: int, working: Any
-) -> None:
-    """Copy a tile of the rows, or of their weighted sums, to scratch memory. NaN becomes +inf."""
+) -> Any:
+    """Copy a tile of the rows, or of their weighted sums, to scratch memory.
+
+    Values that are not finite become +inf, to be sorted last. Returns how many a column has.
+    """
+    zero = missing = full_like(read_tile(0, 0, 0, kind), 0.0)
     for i in range(len(addresses)):
         if weights is None:
             value = read_tile(addresses[i, 0], column, stop, kind)
         else:
-            value = full_like(read_tile(0, 0, 0, kind), 0.0)
+            value = zero
             for k in range(addresses.shape[1]):
                 if weights[i, k] != 0:
                     value = value + read_tile(addresses[i, k], column, stop, kind) * weights[i, k]
-        write(tile, i * TILE, None, working, minimum(value, np.inf))
+        finite = absolute(value) < np.inf
+        missing = where(finite, missing, missing + 1.0)
+        write(tile, i * TILE, None, working, where(finite, value, np.inf))
+    return missing
 
 
 @inlined
@@ -97,25 +106,40 @@ def _at(tile: int, i: int, working: Any) -> Any:
 
 
 @inlined
-def _sum_nearest(ranked: int, unsorted: int, n: int, count: int, working: Any) -> Any:
-    median = _at(ranked, (n - 1) // 2, working) * 0.5 + _at(ranked, n // 2, working) * 0.5
+def _swap(tile: int, i: int, j: int, working: Any) -> None:
+    a, b = _at(tile, i, working), _at(tile, j, working)
+    write(tile, i * TILE, None, working, minimum(a, b))
+    write(tile, j * TILE, None, working, maximum(b, a))
+
+
+@inlined
+def _middle_mean(ranked: int, n: int, count: int, missing: Any, widens: bool, working: Any) -> Any:
+    """The finite values' median or, if it `widens`, the mean of the middle count + missing."""
+    centre = missing * -0.5 + (n - 1) / 2
+    reach = missing * 0.5 + count / 2 if widens else full_like(missing, 1.0)
+    kept, result = full_like(missing, 0.0), full_like(wide(missing), 0.0)
+    for i in range((n + count) // 2):
+        inside = absolute(centre - float(i)) < reach
+        kept = where(inside, kept + 1.0, kept)
+        result = result + wide(where(inside, _at(ranked, i, working), 0.0))
+    return result / wide(kept)
+
+
+@inlined
+def _sum_nearest(ranked: int, unsorted: int, n: int, count: int, median: Any, working: Any) -> Any:
     radius = full_like(median, np.inf)
     for i in range(n - count + 1):
-        below, above = (
-            median - _at(ranked, i, working),
-            _at(ranked, i + count - 1, working) - median,
-        )
-        radius = minimum(maximum(below, above), radius)
+        below = median - _at(ranked, i, working)
+        radius = minimum(maximum(below, _at(ranked, i + count - 1, working) - median), radius)
     # Values on the radius fill, in the rows' order, the places left by those inside it.
     places = full_like(median, float(count))
     for i in range(n):
-        value = _at(unsorted, i, working)
-        places = where(maximum(value - median, median - value) < radius, places - 1.0, places)
-    result = wide(median) * 0.0  # not finite if the median is not
+        places = where(absolute(_at(unsorted, i, working) - median) < radius, places - 1.0, places)
+    result = full_like(wide(median), 0.0)
     for i in range(n):
         value = _at(unsorted, i, working)
-        distance = maximum(value - median, median - value)
-        tied = where(distance == radius, minimum(places, 1.0), 0.0)
+        distance = absolute(value - median)
+        tied = where(distance == radius, where(value < np.inf, minimum(places, 1.0), 0.0), 0.0)
         places = places - tied
         result = result + wide(where(distance < radius, value, where(tied == 1.0, value, 0.0)))
     return result
@@ -141,8 +165,11 @@ def order_mean(
     weights: Any,
     sources: Array,
     network: Array,
+    lower_network: Array,
     count: int,
+    trimmed: bool,
     nearest: bool,
+    most_missing: int,
     out: int,
 ) -> None:
     n = len(addresses)
@@ -155,27 +182,32 @@ def order_mean(
         for k in range(len(network), len(lines)):
             prefetch(lines[k] + column * size_of(kind))
         if column + TILE <= stop:
-            _fill(column, None, kind, addresses, weights, ranked, working)
+            missing = _fill(column, None, kind, addresses, weights, ranked, working)
         else:
-            _fill(column, stop, kind, addresses, weights, ranked, working)
+            missing = _fill(column, stop, kind, addresses, weights, ranked, working)
         for i in range(n if nearest else 0):
             write(unsorted, i * TILE, None, working, _at(ranked, i, working))
         for k in range(len(network)):
             prefetch(lines[k] + column * size_of(kind))
-            i, j = network[k, 0], network[k, 1]
-            a, b = _at(ranked, i, working), _at(ranked, j, working)
-            write(ranked, i * TILE, None, working, minimum(a, b))
-            write(ranked, j * TILE, None, working, maximum(b, a))
-        if nearest:
-            result = _sum_nearest(ranked, unsorted, n, count, working)
-        else:
-            result = wide(_at(ranked, (n - count) // 2, working))
-            for i in range((n - count) // 2 + 1, (n + count) // 2):
+            _swap(ranked, network[k, 0], network[k, 1], working)
+        middle = 2 - n % 2 if nearest else count
+        if total(missing) == 0:
+            result = wide(_at(ranked, (n - middle) // 2, working))
+            for i in range((n - middle) // 2 + 1, (n + middle) // 2):
                 result = result + wide(_at(ranked, i, working))
-        if column + TILE <= stop:
-            write(out, column, None, kind, result * (1 / count))
+            result = result * (1 / middle)
         else:
-            write(out, column, stop, kind, result * (1 / count))
+            for k in range(len(lower_network)):
+                _swap(ranked, lower_network[k, 0], lower_network[k, 1], working)
+            result = _middle_mean(ranked, n, middle, missing, trimmed, working)
+        if nearest:
+            median = full_like(missing, result)
+            result = _sum_nearest(ranked, unsorted, n, count, median, working) * (1 / count)
+        result = where(missing < most_missing + 0.5, result, np.nan)
+        if column + TILE <= stop:
+            write(out, column, None, kind, result)
+        else:
+            write(out, column, stop, kind, result)
     scratch[0] = 0  # Numba frees an array after its last use by name
 
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from ddp_byz.kernels.compiling import compiled, inlined
-from ddp_byz.kernels.lanes import (
+from ddp_byz.kernels.cpu.numba_private import compiled, inlined
+from ddp_byz.kernels.cpu.vectors import (
     REGISTER,
     TILE,
     prefetch,

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ddp_byz.kernels import numba_columns, numba_noise, numba_products, reference
-from ddp_byz.kernels.lanes import KINDS
-from ddp_byz.kernels.networks import order_network
+from ddp_byz.kernels import reference
+from ddp_byz.kernels.cpu import columns, products
+from ddp_byz.kernels.cpu.vectors import KINDS
+from ddp_byz.kernels.networks import order_networks
 from ddp_byz.kernels.rows import Rows, addresses_of, rows_of
 
 VALUES_PER_TASK = 1 << 20  # less is not worth waking a thread for
@@ -22,13 +23,12 @@ def combine(rows: Rows, mix: np.ndarray | None, out: torch.Tensor) -> None:
     addresses, weights = rows.terms(mix)
     m, step = out.shape[0], out.stride(0) * rows.dtype.itemsize
     arguments = addresses, weights, out.data_ptr(), step, m
-    _by_columns(numba_columns.combine, rows, addresses.size + m, *arguments)
+    _by_columns(columns.combine, rows, addresses.size + m, *arguments)
 
 
 def order_mean(
     rows: Rows, mix: np.ndarray | None, count: int, statistic: str, out: torch.Tensor
 ) -> None:
-    nearest = statistic == "nearest"
     working = _working(rows)
     if mix is None:
         addresses, weights = rows.addresses[:, None], None
@@ -36,25 +36,26 @@ def order_mean(
         addresses, weights = rows.terms(mix)
         weights = weights.astype(working.dtype)
     n = len(addresses)
-    pairs = order_network(n, count, nearest)
-    arguments = working, addresses, weights, rows.addresses, pairs, count, nearest, out.data_ptr()
-    _by_columns(numba_columns.order_mean, rows, n, *arguments)
+    tables = working, addresses, weights, rows.addresses, *order_networks(n, count, statistic)
+    wanted = count, statistic == "trimmed", statistic == "nearest"
+    most = reference.most_missing(n, count, statistic)
+    _by_columns(columns.order_mean, rows, n, *tables, *wanted, most, out.data_ptr())
 
 
 def moments(rows: Rows, out: torch.Tensor) -> None:
-    _by_columns(numba_columns.moments, rows, len(rows.addresses), rows.addresses, addresses_of(out))
+    _by_columns(columns.moments, rows, len(rows.addresses), rows.addresses, addresses_of(out))
 
 
 def gram(rows: Rows, anchor: int | None) -> np.ndarray:
     n = len(rows.addresses)
     padded = rows.addresses.take(np.arange(n + -n % 4), mode="clip")
     most = (1 << 22) // n**2  # each task holds n x n sums of its own
-    parts = _by_columns(numba_products.gram, rows, n, _working(rows), padded, anchor, most=most)
+    parts = _by_columns(products.gram, rows, n, _working(rows), padded, anchor, most=most)
     return _sum(parts)[:n, :n]
 
 
 def measure(rows: Rows) -> np.ndarray:
-    return _sum(_by_columns(numba_products.measure, rows, len(rows.addresses), rows.addresses))
+    return _sum(_by_columns(products.measure, rows, len(rows.addresses), rows.addresses))
 
 
 def fill(value: float, out: torch.Tensor) -> None:
@@ -64,12 +65,10 @@ def fill(value: float, out: torch.Tensor) -> None:
 
 
 def noise(seeds: Sequence[int], kind: str, size: int, start: int, out: torch.Tensor) -> None:
-    if out.dtype == torch.float64 or size < numba_noise.GROUP:  # torch draws these in other ways
-        return reference.noise(seeds, kind, size, start, out)
-    drawn = out if out.dtype == torch.float32 else out.new_empty(out.shape, dtype=torch.float32)
-    rows = zip(seeds, drawn.numpy(), strict=True)
-    tasks = [(seed, kind == "normal", size, start, row) for seed, row in rows]
-    _share(numba_noise.draw, tasks, threads=out.numel() // VALUES_PER_TASK)
+    # torch's 16-bit draws on a CPU are coarse, so float32's are rounded.
+    drawn = out if out.itemsize >= 4 else out.new_empty(out.shape, dtype=torch.float32)
+    tasks = [([seed], kind, size, start, row[None]) for seed, row in zip(seeds, drawn, strict=True)]
+    _share(reference.noise, tasks, threads=out.numel() // VALUES_PER_TASK)
     if drawn is not out:
         out.copy_(drawn)
 

@@ -8,8 +8,9 @@ import torch
 import triton.language as tl
 
 from ddp_byz.kernels import reference
-from ddp_byz.kernels import triton_programs as programs
-from ddp_byz.kernels.networks import order_network
+from ddp_byz.kernels.gpu import columns, products
+from ddp_byz.kernels.gpu.triton_private import relaunch
+from ddp_byz.kernels.networks import order_networks
 from ddp_byz.kernels.rows import Rows
 
 KINDS = {
@@ -33,7 +34,7 @@ def combine(rows: Rows, mix: np.ndarray | None, out: torch.Tensor) -> None:
     step, copies = out.stride(0) * rows.dtype.itemsize, out.shape[0] // m
     arguments = out.data_ptr(), step, copies, rows.width, m, terms
     grid, constants = (m * _ceil(rows.width, block), 1), (block, unroll, copies > 1)
-    _launch(programs.combine, grid, 4, rows, (addresses, weights), arguments, constants)
+    _launch(columns.combine, grid, 4, rows, (addresses, weights), arguments, constants)
 
 
 def order_mean(
@@ -44,19 +45,28 @@ def order_mean(
     if n > SELECTION_ROWS:
         return reference.order_mean(rows, mix, count, statistic, out)
     layout, terms, table = _mixing(rows, mix, may_be_dense=n <= NETWORK_ROWS)
-    arguments = out.data_ptr(), rows.width, terms
+    arguments, most = (
+        (out.data_ptr(), rows.width, terms),
+        reference.most_missing(n, count, statistic),
+    )
     if n <= NETWORK_ROWS:
         registers = n * (1 + nearest) * (1 + (rows.dtype == torch.float64))  # for each column
         block = 512 if registers <= 32 else 256 if registers <= 64 else 128
-        constants = n, count, nearest, layout, _wires(n, count, nearest), block
+        constants = n, count, statistic, most, layout, *_wires(n, count, statistic), block
         grid = _ceil(rows.width, block), 1
-        _launch(programs.order_mean_by_network, grid, 4, rows, table, arguments, constants)
+        _launch(columns.order_mean_by_network, grid, 4, rows, table, arguments, constants)
     else:
         height = 1 << (n - 1).bit_length()
         block = 8192 // height
-        shape, grid = (nearest, mix is not None, height, block), (_ceil(rows.width, block), 1)
+        shape, grid = (statistic, mix is not None, height, block), (_ceil(rows.width, block), 1)
         _launch(
-            programs.order_mean_by_selection, grid, 8, rows, table, (*arguments, n, count), shape
+            columns.order_mean_by_selection,
+            grid,
+            8,
+            rows,
+            table,
+            (*arguments, n, count, most),
+            shape,
         )
 
 
@@ -77,7 +87,7 @@ def _mixing(
 def moments(rows: Rows, out: torch.Tensor) -> None:
     arguments = out.data_ptr(), out.stride(0) * out.element_size(), rows.width, len(rows.addresses)
     _launch(
-        programs.moments, (_ceil(rows.width, 512), 1), 4, rows, (rows.addresses,), arguments, (512,)
+        columns.moments, (_ceil(rows.width, 512), 1), 4, rows, (rows.addresses,), arguments, (512,)
     )
 
 
@@ -91,7 +101,7 @@ def gram(rows: Rows, anchor: int | None) -> np.ndarray:
     partial = torch.empty(shares, n, n, dtype=torch.float64, device=rows.device)
     arguments = partial.data_ptr(), rows.width, n, anchor or 0
     constants = anchor is not None, tiles == 1, side, block
-    _launch(programs.gram, (tiles, shares), warps, rows, (rows.addresses,), arguments, constants)
+    _launch(products.gram, (tiles, shares), warps, rows, (rows.addresses,), arguments, constants)
     return partial.sum(dim=0).cpu().numpy()
 
 
@@ -105,7 +115,7 @@ def measure(rows: Rows) -> np.ndarray:
     shares = max(1, min(_warps(rows.device) // n, rows.width // 4096))
     partial = torch.empty(shares, 3, n, dtype=torch.float64, device=rows.device)
     arguments = partial.data_ptr(), rows.width, n
-    _launch(programs.measure, (n, shares), 4, rows, (rows.addresses,), arguments, (1024,))
+    _launch(products.measure, (n, shares), 4, rows, (rows.addresses,), arguments, (1024,))
     return partial.sum(dim=0).cpu().numpy()
 
 
@@ -121,9 +131,9 @@ def _ceil(total: int, part: int) -> int:
 
 
 @cache
-def _wires(n: int, count: int, nearest: bool) -> str:
-    """The network as text, which Python hashes only once."""
-    return "".join(map(chr, order_network(n, count, nearest).ravel()))
+def _wires(n: int, count: int, statistic: str) -> list[str]:
+    """The networks as text, which Python hashes only once."""
+    return ["".join(map(chr, pairs.ravel())) for pairs in order_networks(n, count, statistic)]
 
 
 def _launch(
@@ -145,7 +155,7 @@ def _launch(
         values = uploaded.data_ptr(), *arguments, KINDS[rows.dtype], *constants
         key = id(program), device, rows.dtype, constants
         if (kernel := _compiled.get(key)) is not None:
-            kernel[(*grid, 1)](*values, stream=stream)
+            relaunch(kernel, grid, values, stream)
         else:
             _compiled[key] = program[grid](*values, num_warps=warps)
 
