@@ -15,6 +15,8 @@ class Round(NamedTuple):
     cohorts: list[np.ndarray]  # each cohort's clients
     weights: Tensor  # (d,): the global model before the round
     lr: float
+    # The schedule's factor on the rate at which the clients trained. 1 if they send gradients.
+    local_lr_factor: float = 1.0
 
 
 # Attack-free runs from the same initial weights, each index with its own split and shuffles.
@@ -26,7 +28,7 @@ class Findings(NamedTuple):
 
     losses: np.ndarray  # infinite where the mean or its loss is not finite
     flagged: np.ndarray  # Algorithm 2: the gate is open and the loss is above the round's mean
-    excess: np.ndarray  # the loss over the ceiling that clean cohorts stay under
+    excess: np.ndarray  # above 1 if the loss is above the ceiling, or the mean is too long
     alignment: np.ndarray  # near 1 if honest, -1 if reversed, NaN where it cannot be trusted
     misaligned: np.ndarray  # whether it is far lower than a clean cohort's
     gate: dict[str, float]

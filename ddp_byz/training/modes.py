@@ -80,7 +80,8 @@ class Hierarchical(Flat):
         exchange.attack(acting, np.sort(np.concatenate(cohorts)))
         metrics, removed = {}, []
         if (means := cohort_means(exchange, cohorts, self.counts)) is not None:
-            self.round = Round(step, means, cohorts, self.task.weights, lr)
+            factor = lr / self.config.lr if self.config.local_steps else 1.0
+            self.round = Round(step, means, cohorts, self.task.weights, lr, factor)
             verdict = self.server.judge(self.round)
             exchange.lap("defense")
             metrics, removed = self._aggregate(self.round, verdict, acting, logged), verdict.removed

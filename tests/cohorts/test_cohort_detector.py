@@ -138,7 +138,7 @@ def test_a_cache_that_cannot_be_written_is_no_error(cache):
     cache.write_text("a file where the folder should be")
     detector = make_detector(QUICK, model())
     calibrated(detector, {}, clean_run)
-    assert detector.gate is not None
+    assert max(losses(detector)) > 0
 
 
 def test_a_named_calibration_is_used_if_it_fits(calibration, detector, tmp_path):

@@ -18,19 +18,26 @@ MIN_CLARITY = 1.5  # honest clients' mean score over its standard deviation, for
 DEVIATIONS = 3.5  # below 1, at which a cohort is misaligned
 NORM_MARGIN = 1.3  # over the longest clean update, beyond which the fit says nothing
 SMOOTHING = 5  # rounds
+SATURATION = 2.0  # local steps settle, so a far lower rate leaves updates this much longer per step
 
 
 class Reading(NamedTuple):
     position: float  # how far training has come along the direction
     scores: np.ndarray
-    norms: np.ndarray  # times the root of the size, which makes cohorts of all sizes alike
+    lengths: np.ndarray  # norms times the root of the size, which makes cohorts of all sizes alike
     sizes: np.ndarray
+    lr_factor: float
+
+    @property
+    def shrinkage(self) -> float:
+        """How long honest updates can be under the schedule, against those at the full rate."""
+        return min(1.0, SATURATION * self.lr_factor)
 
 
 class Alignment:
     def __init__(self) -> None:
         self.direction = self._iterate = torch.zeros(())
-        # Rows: a position, and there an honest client's score, its deviation, and the longest norm.
+        # Rows: a position, and there an honest score, its deviation, and the longest length.
         self.table = np.zeros((0, 4))
 
     def learn(self, round: Round) -> None:
@@ -50,7 +57,8 @@ class Alignment:
         both = torch.stack([means @ self.direction, torch.linalg.vector_norm(means, dim=1)])
         scores, norms = both.cpu().double().numpy()
         sizes = np.array([len(cohort) for cohort in round.cohorts])
-        return Reading(position, scores, norms * np.sqrt(sizes), sizes)
+        lengths = np.where(np.isnan(norms), np.inf, norms * np.sqrt(sizes))
+        return Reading(position, scores, lengths, sizes, max(round.local_lr_factor, 1e-30))
 
     def tabulate(self, clean: Sequence[Reading]) -> None:
         """The score fades as the model converges. The table ends where it stops being clear."""
@@ -60,24 +68,29 @@ class Alignment:
         level = np.median(_nearby([r.scores.mean() for r in clean]), 1)
         variance = [r.sizes @ (r.scores - r.scores.mean()) ** 2 / (len(r.sizes) - 1) for r in clean]
         deviation = np.sqrt(_nearby(variance).mean(1))
-        longest = _nearby([r.norms.max() for r in clean]).max(1)
+        longest = _nearby([r.lengths.max() for r in clean]).max(1)
         position = np.maximum.accumulate([r.position for r in clean])
         clear = np.logical_and.accumulate(level > MIN_CLARITY * deviation)
         self.table = np.stack([position, level, deviation, longest], 1)[clear]
 
-    def score(self, round: Round) -> tuple[np.ndarray, np.ndarray]:
+    def score(self, reading: Reading) -> tuple[np.ndarray, np.ndarray]:
         """Each cohort's alignment, NaN if it is not to be trusted, and whether it is too low."""
+        position, scores, lengths, sizes, lr_factor = reading
         if not len(self.table):
-            return np.full(len(round.cohorts), np.nan), np.zeros(len(round.cohorts), dtype=bool)
-        position, scores, norms, sizes = self.read(round)
+            return np.full(len(sizes), np.nan), np.zeros(len(sizes), dtype=bool)
         positions, *columns = self.table.T
         level, deviation, longest = (
             np.interp(position, positions, column, right=np.nan) for column in columns
         )
-        trusted = norms <= NORM_MARGIN * longest
-        # Never the better half, or a model that has left the clean path would stop for good.
-        middle = np.median(scores[trusted]) if trusted.any() else np.nan
-        low = scores < np.minimum(middle, level - DEVIATIONS * deviation / np.sqrt(sizes))
+        level *= lr_factor
+        slack = DEVIATIONS * reading.shrinkage * deviation / np.sqrt(sizes)
+        trusted = lengths <= NORM_MARGIN * longest
+        peers = scores[trusted | (lengths == lengths.min())]
+        # Honest scores fall too in a model that has left the clean path. So a score must also lag
+        # far behind its round's or be clearly negative, and the best stays, or training would stop.
+        best = peers.max()
+        lagging = np.minimum(np.median(peers), best - slack).clip(-slack / 2, best)
+        low = scores < np.minimum(level - slack, lagging)
         return np.where(trusted, scores / level, np.nan), low
 
     def state_dict(self) -> dict[str, Any]:

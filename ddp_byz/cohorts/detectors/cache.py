@@ -9,10 +9,14 @@ from typing import Any
 
 import torch
 
-from ddp_byz.cohorts.detectors.detector import DETECTORS, FORMAT_VERSION, Detector
+from ddp_byz.cohorts.detectors.detector import DETECTORS, Detector
+from ddp_byz.cohorts.detectors.formats import FORMAT_VERSION
 from ddp_byz.cohorts.rounds import CleanRun
 from ddp_byz.common.files import atomic_write
 from ddp_byz.errors import InputError
+
+# A calibration serves only runs whose honest updates are as long as its own.
+LENGTH_SETTINGS = ("lr", "optimizer", "local_steps", "batch_size", "momentum")
 
 
 def calibrated(detector: Detector, settings: dict[str, Any], clean_run: CleanRun) -> None:
@@ -20,6 +24,7 @@ def calibrated(detector: Detector, settings: dict[str, Any], clean_run: CleanRun
 
     `settings` holds whatever the clean runs depend on, the seed of the initial weights included.
     """
+    detector.settings = {key: settings[key] for key in LENGTH_SETTINGS if key in settings}
     if detector.file is not None:
         _load(detector, Path(detector.file).expanduser())
     elif detector.spec.partition(":")[0] not in DETECTORS:

@@ -1,4 +1,4 @@
-"""The detector: a scorer of cohorts, the gate on its losses, and the alignment score."""
+"""The detector: a scorer of cohorts, the gate on its losses, a length limit, and alignment."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -9,14 +9,15 @@ import torch
 from torch import nn
 
 from ddp_byz.cohorts.detectors.alignment import Alignment
+from ddp_byz.cohorts.detectors.formats import FORMAT_VERSION, upgraded
 from ddp_byz.cohorts.detectors.gate import Gate
+from ddp_byz.cohorts.detectors.lengths import LengthLimit
 from ddp_byz.cohorts.detectors.vae import VAE
 from ddp_byz.cohorts.rounds import CleanRun, Findings, Round
 from ddp_byz.common import specs
 from ddp_byz.errors import InputError
 
 DETECTORS: specs.Table = {"vae": VAE}
-FORMAT_VERSION = 1  # of a calibration: a change to what one holds or means needs a migration
 
 
 class Scorer(Protocol):
@@ -30,11 +31,16 @@ class Scorer(Protocol):
 
 
 class Detector:
+    """A scorer, with the thresholds around it. Calibrate or load it before it examines a round."""
+
+    gate: Gate
+    length_limit: LengthLimit
+
     def __init__(self, scorer: Scorer, spec: str, model: nn.Module, file: str | None = None):
         self.scorer, self.spec, self.file = scorer, spec, file
         self.layers = {n: list(p.shape) for n, p in model.named_parameters() if p.requires_grad}
         self.alignment = Alignment()
-        self.gate: Gate | None = None
+        self.settings: dict[str, Any] = {}  # those of its clean runs that set an update's length
 
     def calibrate(self, clean_run: CleanRun) -> None:
         """Learn from runs 1, 2, ..., and set the thresholds on run 0, which nothing learns from."""
@@ -56,13 +62,15 @@ class Detector:
             readings.append(self.alignment.read(round))
         if not np.isfinite(np.concatenate(losses)).all():
             raise InputError(f"--detector {self.spec} gave a clean cohort a non-finite loss.")
-        self.gate = Gate.fit(losses)
+        self.gate, self.length_limit = Gate.fit(losses), LengthLimit.fit(readings)
         self.alignment.tabulate(readings)
 
     def examine(self, round: Round) -> Findings:
-        losses = self._losses(round)
-        flagged, excess, gate = self._calibrated_gate().judge(losses)
-        alignment, misaligned = self.alignment.score(round)
+        losses, reading = self._losses(round), self.alignment.read(round)
+        by_length, limit = self.length_limit.judge(reading)
+        flagged, by_loss, gate = self.gate.judge(losses, quiet=not by_length.any())
+        excess, gate["length_limit"] = np.maximum(by_loss, by_length), limit
+        alignment, misaligned = self.alignment.score(reading)
         alignment[excess > 1] = np.nan
         return Findings(losses, flagged, excess, alignment, misaligned, gate)
 
@@ -77,23 +85,20 @@ class Detector:
         finite = round.means.sum(1).isfinite().cpu().numpy() & np.isfinite(losses)
         return np.where(finite, losses, np.inf)
 
-    def _calibrated_gate(self) -> Gate:
-        if self.gate is None:
-            raise RuntimeError("Call calibrate() or load_state_dict() on the detector first.")
-        return self.gate
-
     def state_dict(self) -> dict[str, Any]:
         return {
             "format_version": FORMAT_VERSION,
             "spec": self.spec,
             "layers": self.layers,
+            "settings": self.settings,
             "scorer": getattr(self.scorer, "state_dict", dict)(),
-            "gate": dataclasses.asdict(self._calibrated_gate()),
+            "gate": dataclasses.asdict(self.gate),
+            "length_limit": dataclasses.asdict(self.length_limit),
             "alignment": self.alignment.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        way_out = "Leave out calibration= to make a new one."
+        state, way_out = upgraded(state), "Leave out calibration= to make a new one."
         if state.get("format_version") != FORMAT_VERSION:
             raise InputError(f"This is not a calibration of format {FORMAT_VERSION}. {way_out}")
         if state["spec"] != self.spec:
@@ -107,9 +112,16 @@ class Detector:
                     f"The calibration was made for another --model: its layer {name} is {theirs}, "
                     f"and this model's is {ours}. {way_out}"
                 )
+        for name in self.settings.keys() & state["settings"].keys():
+            if (theirs := state["settings"][name]) != self.settings[name]:
+                raise InputError(
+                    f"The calibration was made with --{name.replace('_', '-')} {theirs}, and this "
+                    f"run has {self.settings[name]}, so its updates have other lengths. {way_out}"
+                )
         if load := getattr(self.scorer, "load_state_dict", None):
             load(state["scorer"])
-        self.gate = Gate(**state["gate"])
+        self.gate, self.length_limit = Gate(**state["gate"]), LengthLimit(**state["length_limit"])
+        self.settings = state["settings"]
         self.alignment.load_state_dict(state["alignment"])
 
 

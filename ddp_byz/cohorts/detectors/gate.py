@@ -24,8 +24,13 @@ class Gate:
         typical, largest = np.quantile(np.concatenate(rounds), [0.5, 1]).clip(1e-30).tolist()
         return cls(sigma, distance, largest, typical)
 
-    def judge(self, losses: np.ndarray) -> tuple[np.ndarray, np.ndarray, dict[str, float]]:
-        """Each cohort's flag and its loss over the ceiling, and the gate's readings."""
+    def judge(
+        self, losses: np.ndarray, quiet: bool = True
+    ) -> tuple[np.ndarray, np.ndarray, dict[str, float]]:
+        """Each cohort's flag and its loss over the ceiling, and the gate's readings.
+
+        `quiet` is false if the round shows an attack in some other way than by its losses.
+        """
         finite = np.isfinite(losses)
         valid = losses[finite] if finite.any() else np.zeros(1)
         sigma, distance = _spread(valid)
@@ -33,7 +38,7 @@ class Gate:
         sigma_threshold, distance_threshold = scale * self.sigma, scale * MARGIN * self.distance
         ceiling = scale * MARGIN * self.largest
         is_open = sigma > sigma_threshold and distance > distance_threshold
-        if (losses <= ceiling).all():
+        if quiet and (losses <= ceiling).all():
             # A run that outlasts its calibration slowly grows unlike it. Only quiet rounds count.
             self.drift += DRIFT_RATE * (float(np.median(losses)) / self.typical - self.drift)
         readings = {

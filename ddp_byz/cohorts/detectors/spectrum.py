@@ -31,6 +31,8 @@ class Spectrum:
     def __init__(self, shapes: Sequence[Sequence[int]]) -> None:
         self.sizes = [math.prod(shape) for shape in shapes]
         self.widths = _input_widths(shapes)
+        bands = sum(min(BANDS, width) for width in self.widths.values())
+        self.features = len(shapes) + len(shapes[-2:]) + bands
         self.samples: dict[int, list[Tensor]] = {}  # a banded tensor's rows and columns
         self.probes: dict[int, Tensor] = {}
         self.levels = torch.ones(len(shapes))  # each tensor's usual energy

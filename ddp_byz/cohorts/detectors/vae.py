@@ -17,16 +17,36 @@ MIN_SPREAD = 0.1  # of a log energy, so that a feature that was constant cannot 
 RESCALING = 1.5  # the standard deviation of the log of a random factor on a cohort's energies
 
 
-class VAE:
-    """The loss of a VAE that was trained on the spectra of clean cohorts' updates."""
+class VAE(nn.Module):
+    """The loss of a VAE that was trained on the spectra of clean cohorts' updates.
+
+    With x a cohort's whitened features and q(z | x) the encoder's normal law, the loss is
+    |x - decoder(z)|^2 + KL(q || N(0, I)). `hidden` and `latent` are the layers' widths, and `steps`
+    is the number of Adam's steps. It is small, and stays on the CPU.
+    """
+
+    centre: Tensor
+    whitening: Tensor
 
     def __init__(
         self, model: nn.Module, *, hidden: Count = 64, latent: Count = 8, steps: Count = 800
     ) -> None:
-        self.hidden, self.latent, self.steps = hidden, latent, steps
+        super().__init__()
+        self.latent, self.steps = latent, steps
         self.spectrum = Spectrum([p.shape for p in model.parameters() if p.requires_grad])
-        self.centre = self.whitening = torch.empty(0)
-        self.weights: list[Tensor] = []
+        features = self.spectrum.features
+        self.register_buffer("centre", torch.zeros(features))
+        self.register_buffer("whitening", torch.eye(features))
+        self.encoder = _network(features, hidden, 2 * latent)
+        self.decoder = _network(latent, hidden, features)
+
+    def forward(self, energies: Tensor, noise: Tensor | float = 0.0) -> Tensor:
+        x = (energies.log1p() - self.centre) @ self.whitening
+        mean, log_variance = self.encoder(x).chunk(2, 1)
+        log_variance = -nn.functional.softplus(log_variance)  # never wider than the prior
+        rebuilt = self.decoder(mean + noise * (log_variance / 2).exp())
+        divergence = (mean.square() + log_variance.exp() - 1 - log_variance).sum(1) / 2
+        return (x - rebuilt).square().sum(1) + divergence
 
     def fit(self, clean_run: CleanRun) -> None:
         generator = torch.Generator().manual_seed(seeds.derive(0, "vae"))
@@ -38,44 +58,30 @@ class VAE:
         values, vectors = torch.linalg.eigh(features.T.cov(correction=0))
         self.centre = features.mean(0)
         self.whitening = vectors / (values + MIN_SPREAD**2).sqrt() @ vectors.T
-        self._train(energies, generator)
+        self._learn(energies, generator)
 
     def score(self, round: Round) -> Tensor:
-        return self._loss(self.spectrum.energies(round.means), noise=0.0)
+        return self(self.spectrum.energies(round.means))
 
     @torch.enable_grad()
-    def _train(self, energies: Tensor, generator: torch.Generator) -> None:
-        width, hidden, latent = energies.shape[1], self.hidden, self.latent
-        self.weights = []
-        for inputs, outputs in (
-            (width, hidden), (hidden, 2 * latent), (latent, hidden), (hidden, width)
-        ):  # fmt: skip
-            weight = torch.randn(outputs, inputs, generator=generator) / (3 * inputs) ** 0.5
-            self.weights += [weight.requires_grad_(), torch.zeros(outputs, requires_grad=True)]
-        optimizer = torch.optim.Adam(self.weights, lr=2e-3, fused=True)
+    def _learn(self, energies: Tensor, generator: torch.Generator) -> None:
+        for layer in self.modules():
+            if isinstance(layer, nn.Linear):
+                nn.init.normal_(layer.weight, 0, (3 * layer.in_features) ** -0.5, generator)
+                nn.init.zeros_(layer.bias)
+        optimizer = torch.optim.Adam(self.parameters(), lr=2e-3, fused=True)
         for _ in range(self.steps):
             batch = energies[torch.randint(len(energies), (BATCH,), generator=generator)]
-            noise = torch.randn(BATCH, latent, generator=generator)
+            noise = torch.randn(BATCH, self.latent, generator=generator)
             optimizer.zero_grad()
-            self._loss(_rescaled(batch, generator), noise).mean().backward()
+            self(_rescaled(batch, generator), noise).mean().backward()
             optimizer.step()
-        self.weights = [weight.detach() for weight in self.weights]
 
-    def _loss(self, energies: Tensor, noise: Tensor | float) -> Tensor:
-        x = (energies.log1p() - self.centre) @ self.whitening
-        mean, log_variance = _network(x, *self.weights[:4]).chunk(2, 1)
-        log_variance = -nn.functional.softplus(log_variance)  # never wider than the prior
-        rebuilt = _network(mean + noise * (log_variance / 2).exp(), *self.weights[4:])
-        divergence = (mean.square() + log_variance.exp() - 1 - log_variance).sum(1) / 2
-        return (x - rebuilt).square().sum(1) + divergence
+    def get_extra_state(self) -> dict[str, Any]:
+        return self.spectrum.state_dict()
 
-    def state_dict(self) -> dict[str, Any]:
-        weights = [self.centre, self.whitening, *self.weights]
-        return {"spectrum": self.spectrum.state_dict(), "weights": weights}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.spectrum.load_state_dict(state["spectrum"])
-        self.centre, self.whitening, *self.weights = (weight.cpu() for weight in state["weights"])
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self.spectrum.load_state_dict(state)
 
 
 def _rescaled(energies: Tensor, generator: torch.Generator) -> Tensor:
@@ -83,5 +89,6 @@ def _rescaled(energies: Tensor, generator: torch.Generator) -> Tensor:
     return energies * torch.exp(RESCALING * torch.randn(len(energies), 1, generator=generator))
 
 
-def _network(x: Tensor, first: Tensor, bias: Tensor, second: Tensor, offset: Tensor) -> Tensor:
-    return nn.functional.linear(nn.functional.linear(x, first, bias).relu(), second, offset)
+def _network(inputs: int, hidden: int, outputs: int) -> nn.Module:
+    with torch.random.fork_rng(devices=[]):  # `_learn` draws the weights again, from its own seed
+        return nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, outputs))
