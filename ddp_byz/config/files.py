@@ -13,9 +13,11 @@ from typing import Any
 import yaml
 
 from ddp_byz.common import specs
+from ddp_byz.config import format_1
 from ddp_byz.config.schema import SPECS, Config
 from ddp_byz.errors import InputError, unknown
 
+FORMAT_VERSION = 2
 MAX_BYTES = 256 * 1024
 MAX_VALUES = 100_000  # once aliases are expanded
 
@@ -28,7 +30,11 @@ def read_settings(path: str | Path, extra: Collection[str] = ()) -> dict[str, An
         mapping = _read_mapping(Path(path).expanduser())
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
-    return check_settings(mapping, str(path), extra)
+    is_format_1 = mapping.keys() == format_1.SETTINGS  # it has no mark but its completeness
+    if (version := mapping.pop("format_version", None)) not in (None, str(FORMAT_VERSION)):
+        raise InputError(f"{path} has format version {version}: upgrade ddp_byz to open it.")
+    settings = check_settings(mapping, str(path), extra)
+    return format_1.migrate(settings) if is_format_1 else settings
 
 
 def check_settings(
@@ -54,7 +60,7 @@ def typed(name: str, value: Any, label: str) -> Any:
     if isinstance(value, list | tuple | dict):
         form = "name:key=value,key=value, with no space after the colon" if name in SPECS else ""
         raise InputError(f"{label} takes one value{form and ', written ' + form}.")
-    if value == "" or (value is None and not _is_optional(name)):
+    if value == "" or (value is None and type(None) not in specs.allowed_types(TYPES[name])):
         raise InputError(f"{label} has no value.")
     value = specs.convert(str(value), TYPES[name], label)
     return specs.canonical(value) if name in SPECS else value
@@ -72,11 +78,8 @@ def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
 
 def dump_config(config: Config) -> str:
     """Every setting, as a file from which `--config` repeats the run."""
-    return yaml.safe_dump(config.as_dict(), sort_keys=False, allow_unicode=True)
-
-
-def _is_optional(name: str) -> bool:
-    return type(None) in getattr(TYPES[name], "__args__", ())
+    contents = {"format_version": FORMAT_VERSION} | config.as_dict()
+    return yaml.safe_dump(contents, sort_keys=False, allow_unicode=True)
 
 
 def _fold_key(key: str) -> str:
@@ -116,7 +119,8 @@ def _plain(node: yaml.Node, count: Iterator[int]) -> Any:
         return None if node.tag.endswith(":null") else node.value
     if isinstance(node, yaml.SequenceNode):
         return [_plain(item, count) for item in node.value]
-    mapping, seen = {}, set()
+    mapping: dict[str, Any] = {}
+    merged, seen = [], set()
     for key, value in node.value:
         line = key.start_mark.line + 1
         if not isinstance(key, yaml.ScalarNode):
@@ -124,5 +128,14 @@ def _plain(node: yaml.Node, count: Iterator[int]) -> Any:
         if _fold_key(key.value) in seen:
             raise InputError(f"{key.value!r} is given a second time on line {line}.")
         seen.add(_fold_key(key.value))
-        mapping[key.value] = _plain(value, count)
+        plain = _plain(value, count)
+        if not key.tag.endswith(":merge"):
+            mapping[key.value] = plain
+            continue
+        merged = plain if isinstance(plain, list) else [plain]
+        if not all(isinstance(other, dict) for other in merged):
+            raise InputError(f"The merge key on line {line} needs a mapping, or a list of them.")
+    for other in merged:  # a mapping's own keys win, and then those that are merged first
+        mapping |= {key: value for key, value in other.items() if _fold_key(key) not in seen}
+        seen.update(map(_fold_key, other))
     return mapping

@@ -5,17 +5,16 @@ import os
 import sys
 import textwrap
 import typing
-from argparse import SUPPRESS, RawDescriptionHelpFormatter
+from argparse import SUPPRESS, ArgumentParser, RawDescriptionHelpFormatter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn
-
-from jsonargparse import ArgumentParser
 
 from ddp_byz.common import specs
 from ddp_byz.config.files import TYPES, layered, read_settings, typed
 from ddp_byz.config.schema import HIERARCHICAL_DEFAULTS, HIERARCHICAL_ONLY, SPECS, Config, flag
 from ddp_byz.errors import InputError, unknown
+from ddp_byz.rules.earlier_defaults import as_in_format_1
 
 DESCRIPTION = """Train while some workers lie. For several ranks, start it as
   torchrun --standalone --nproc_per_node=4 -m ddp_byz.train --gar krum --attack seesaw
@@ -31,29 +30,37 @@ class Arguments(NamedTuple):
 
 
 def parse_arguments(argv: Sequence[str] | None = None) -> Arguments:
+    """What a command line asks for. `argv` holds its words, by default those of this process.
+
+    >>> parse_arguments(["--gar", "Krum"]).config.gar
+    'krum'
+    """
     words = [_dashed(word) for word in (sys.argv[1:] if argv is None else argv)]
-    given = _parser().parse_args(words, defaults=False).as_dict()
+    given = vars(_parser().parse_args(words))
     files, resume = given.pop("config", []), given.pop("resume", False)
     if given.get("out") == "":  # an unset shell variable must not mean the current folder
         raise InputError("--out has no value.")
     out = Path(given.pop("out")).expanduser() if "out" in given else None
-    if resume:
-        if out is None:
-            raise InputError("--resume needs the run's folder: add --out DIR.")
-        if (out / "config.yaml").exists():
-            files = [out / "config.yaml", *files]
+    if resume and out is None:
+        raise InputError("--resume needs the run's folder: add --out DIR.")
+    stored = [out / "config.yaml"] if out and resume and (out / "config.yaml").exists() else []
+    files = stored + files
     layers = [read_settings(file) for file in files]
     flags = {name: typed(name, text, flag(name)) for name, text in given.items()}
+    settings = layered(*layers, flags)
+    # A requeued job repeats its first command, whose rule keeps the defaults that it began with.
+    if stored and layers[0].get("gar") == as_in_format_1(settings.get("gar", Config.gar)):
+        settings["gar"] = layers[0]["gar"]
     try:
-        return Arguments(make_config(*layers, flags), out, resume)
+        return Arguments(make_config(settings), out, resume)
     except InputError as error:
         sources = f" Settings were read from {' and '.join(map(str, files))}." if files else ""
         raise InputError(f"{error}{sources}") from error
 
 
-def make_config(*layers: Mapping[str, Any]) -> Config:
-    """The config from layers of checked settings."""
-    config = Config.of(**layered(*layers))
+def make_config(settings: Mapping[str, Any]) -> Config:
+    """The config from checked settings, of which none may belong to the other mode."""
+    config = Config.of(**settings)
     for name in HIERARCHICAL_ONLY:
         if config.mode == "flat" and getattr(config, name) != getattr(Config, name):
             raise InputError(f"{flag(name)} has no effect in flat mode: add --mode hierarchical.")
@@ -72,13 +79,13 @@ def _dashed(word: str) -> str:
 
 
 class _Parser(ArgumentParser):
-    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+    def error(self, message: str) -> NoReturn:
         raise InputError(f"{message[:1].upper()}{message[1:]}. See --help.")
 
-    def format_help(self, *args: Any, **kwargs: Any) -> str:
+    def format_help(self) -> str:
         if os.environ.get("LOCAL_RANK", "0") != "0":  # under torchrun, once is enough
             return ""
-        return super().format_help(*args, **kwargs) + _catalogue()
+        return super().format_help() + _catalogue()
 
 
 def _parser() -> ArgumentParser:
@@ -107,7 +114,7 @@ def _metavar(field: dataclasses.Field[Any]) -> str:
         return "|".join(typing.get_args(field.type))
     if field.name in SPECS:
         return "SPEC"
-    return "TEXT" if field.type is str else "X" if field.type is float else "N"
+    return {str: "TEXT", float: "X", int: "N"}[specs.allowed_types(field.type)[0]]
 
 
 def _help(field: dataclasses.Field[Any]) -> str:

@@ -1,15 +1,17 @@
 """The settings of a run."""
 
+# ruff: noqa: RUF009 - it does not see that `_setting` makes a field
+
 import dataclasses
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from ddp_byz.common import specs
-from ddp_byz.errors import InputError, check_range
+from ddp_byz.common.ranges import Count, Fraction, Natural, Positive, Range, check_annotated
+from ddp_byz.errors import InputError
 
 MAX_WORKERS = 10_000
 
-# What the thesis sets differently from the paper.
 HIERARCHICAL_DEFAULTS: dict[str, Any] = {
     "workers": 100,
     "byzantine": 30,
@@ -28,8 +30,9 @@ SPECS = (
     *("optimizer", "schedule", "detector", "defense"),
 )
 HIERARCHICAL_ONLY = ("cohort_size", "cohort_fraction", "detector", "defense")
-# These say where and how a run is carried out, and change its result by rounding at most.
-LOGISTICS = ("data_dir", "device", "exchange", "checkpoint_every", "timeout")
+# These say where and how a run is carried out. On the same data, which a digest tells, they change
+# its result by rounding at most.
+LOGISTICS = ("data_dir", "data_layout", "device", "exchange", "checkpoint_every", "timeout")
 
 
 def _setting(default: Any, help: str) -> Any:
@@ -38,46 +41,59 @@ def _setting(default: Any, help: str) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """Build one with `Config.of`, which applies the mode's defaults."""
+    """Every setting of a run. Build one with `Config.of`, which applies the mode's defaults.
+
+    >>> Config.of(mode="hierarchical", attack="sign_flip").workers
+    100
+    """
 
     gar: str = _setting("mean", "the aggregation rule, after any pre-aggregators: nnm+krum")
     attack: str = _setting("none", "the attack; under none all workers are honest")
-    workers: int = _setting(11, "how many workers (clients) there are, on all ranks together")
-    byzantine: int = _setting(4, "how many of them, the last ones, attack")
-    tolerate: int | None = _setting(None, "the f that the rule is told; unset, --byzantine")
+    workers: Annotated[int, Range(at_least=1, at_most=MAX_WORKERS)] = _setting(
+        11, "how many workers (clients) there are, on all ranks together"
+    )
+    byzantine: Natural = _setting(4, "how many of them, the last ones, attack")
+    tolerate: Natural | None = _setting(None, "the f that the rule is told; unset, --byzantine")
     mode: Literal["flat", "hierarchical"] = _setting("flat", "hierarchical adds cohorts")
 
     dataset: str = _setting("mnist", "the dataset")
     data_dir: str = _setting("data", "where datasets other than mnist are kept")
+    data_layout: Literal["infer", "literal"] = _setting(
+        "infer", "infer finds the channels and numbers the classes; literal takes both as they are"
+    )
     partition: str = _setting("iid", "how the training set is split among the workers")
     data_holders: Literal["all", "honest"] = _setting(
         "all", "who gets a part; under honest, attackers borrow honest workers' parts"
     )
-    holdout: float = _setting(0.2, "the share of each part that is kept for evaluation")
+    holdout: Fraction = _setting(0.2, "the share of each part that is kept for evaluation")
     model: str = _setting("cnn", "the model")
 
     optimizer: str = _setting("adam", "the optimiser; with --local-steps, the workers' own")
-    lr: float = _setting(0.001, "the learning rate")
+    lr: Positive = _setting(0.001, "the learning rate")
     schedule: str = _setting("constant", "how the learning rate changes over the run")
-    batch_size: int = _setting(64, "samples for each worker and step")
-    epochs: int = _setting(10, "passes over a part of average size")
-    steps: int | None = _setting(None, "steps (rounds) to run; wins over --epochs")
-    momentum: float = _setting(0.0, "worker momentum: each sends m = b * m + (1 - b) * update")
-    local_steps: int | None = _setting(None, "train this many steps locally, and send the change")
+    batch_size: Count = _setting(64, "samples for each worker and step")
+    epochs: Count = _setting(10, "passes over a part of average size")
+    steps: Count | None = _setting(None, "steps (rounds) to run; wins over --epochs")
+    momentum: Fraction = _setting(0.0, "worker momentum: each sends m = b * m + (1 - b) * update")
+    local_steps: Count | None = _setting(None, "train this many steps locally, and send the change")
 
     cohort_size: str = _setting("4", "clients in a cohort; 2-6 draws each size at random")
-    cohort_fraction: float = _setting(1.0, "the share of cohorts that is selected each round")
+    cohort_fraction: Annotated[float, Range(above=0, at_most=1)] = _setting(
+        1.0, "the share of cohorts that is selected each round"
+    )
     detector: str = _setting("vae", "what scores the cohorts")
     defense: str = _setting("belief", "what is done about flagged cohorts")
 
     exchange: Literal["root", "sharded"] = _setting("root", "how updates travel between ranks")
     device: Literal["auto", "cpu", "cuda"] = _setting("auto", "auto takes GPUs if there are any")
     precision: Literal["fp32", "bf16"] = _setting("fp32", "of the forward and backward pass")
-    seed: int = _setting(0, "keys every random draw")
-    log_every: int = _setting(25, "steps between lines of metrics")
-    eval_every: int | None = _setting(None, "steps between evaluations; unset, a tenth of the run")
-    checkpoint_every: int = _setting(100, "steps between checkpoints")
-    timeout: float = _setting(300.0, "seconds to wait for another rank before the job ends")
+    seed: Natural = _setting(0, "keys every random draw")
+    log_every: Count = _setting(25, "steps between lines of metrics")
+    eval_every: Count | None = _setting(
+        None, "steps between evaluations; unset, a tenth of the run"
+    )
+    checkpoint_every: Count = _setting(100, "steps between checkpoints")
+    timeout: Positive = _setting(300.0, "seconds to wait for another rank before the job ends")
 
     @classmethod
     def of(cls, **settings: Any) -> Self:
@@ -89,16 +105,8 @@ class Config:
         return cls(**settings)
 
     def __post_init__(self) -> None:
-        check_range("--workers", self.workers, at_least=1, at_most=MAX_WORKERS)
-        for name in ("byzantine", "tolerate", "seed"):
-            check_range(flag(name), getattr(self, name), at_least=0)
-        for name in ("batch_size", "epochs", "steps", "local_steps"):
-            check_range(flag(name), getattr(self, name), at_least=1)
-        for name in ("lr", "timeout", "log_every", "eval_every", "checkpoint_every"):
-            check_range(flag(name), getattr(self, name), above=0)
-        for name in ("holdout", "momentum"):
-            check_range(flag(name), getattr(self, name), at_least=0, below=1)
-        check_range("--cohort-fraction", self.cohort_fraction, above=0, at_most=1)
+        for setting in dataclasses.fields(self):
+            check_annotated(flag(setting.name), getattr(self, setting.name), setting.type)
         if self.attackers >= self.workers:
             raise InputError(
                 f"--byzantine {self.byzantine} leaves no honest worker among --workers "

@@ -2,7 +2,10 @@
 
 import functools
 import gzip
+import random
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -67,16 +70,38 @@ def find_dataset(spec: str) -> functools.partial[Any]:
 
 
 @functools.lru_cache(maxsize=1)
-def load_dataset(spec: str, data_dir: str | Path) -> Dataset:
-    """The whole dataset on the CPU. The last one is kept for the next call: do not change it."""
+def load_dataset(spec: str, data_dir: str | Path, layout: str = "infer") -> Dataset:
+    """The whole dataset on the CPU. The last one is kept for the next call: do not change it.
+
+    `spec`, `data_dir` and `layout` are the values of --dataset, --data-dir and --data-layout.
+
+    >>> load_dataset("mnist", "data").shape
+    (1, 28, 28)
+    """
     read = find_dataset(spec)
     try:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)  # so that random data is the same on all ranks
-            return as_dataset(specs.bind_accepted(read, data_dir=Path(data_dir).expanduser())())
+        with _repeatably():
+            pair = specs.bind_accepted(read, data_dir=Path(data_dir).expanduser())()
+            return as_dataset(pair, literal=layout == "literal")
     except Exception as error:  # a user's code can fail in any way
         cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
         raise InputError(f"Cannot load the dataset {spec}. {cause}") from error
+
+
+@contextmanager
+def _repeatably() -> Iterator[None]:
+    """Every process must get the same data, so its draws and the rounding of its sums are fixed."""
+    threads, numpy_state, state = torch.get_num_threads(), np.random.get_state(), random.getstate()
+    torch.set_num_threads(1)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            for seed in torch.default_generator.manual_seed, np.random.seed, random.seed:
+                seed(0)
+            yield
+    finally:
+        torch.set_num_threads(threads)
+        np.random.set_state(numpy_state)
+        random.setstate(state)
 
 
 def _read_idx_folder(folder: Path) -> Arrays:

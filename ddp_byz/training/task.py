@@ -18,7 +18,7 @@ from ddp_byz.errors import InputError
 class Task:
     def __init__(self, config: Config, device: torch.device) -> None:
         self.device, self._in_bf16 = device, config.precision == "bf16"
-        data = tasks.load_dataset(config.dataset, config.data_dir)
+        data = tasks.load_dataset(config.dataset, config.data_dir, config.data_layout)
         self.classes, self.labels = data.classes, data.train.labels.numpy()
         self.train, self.test = (tasks.Split(*(x.to(device) for x in s)) for s in data[:2])
         self.seed_torch(seeds.derive(config.seed, "model"))

@@ -171,6 +171,8 @@ def test_files_as_people_save_them(write, encoding, newline):
         ("data_dir: 2024.10", {"data_dir": "2024.10"}),
         ("gar: clip:radius=1e+1+krum", {"gar": "clip:radius=1e+1+krum"}),
         ("byzantine: &f 3\ntolerate: *f", {"byzantine": 3, "tolerate": 3}),
+        ("<<: {batch-size: 1, seed: 2}\nbatch_size: 3", {"batch_size": 3, "seed": 2}),
+        ("<<: [{seed: 1}, {<<: {lr: 2}, seed: 3}]", {"seed": 1, "lr": 2.0}),
     ],
 )
 def test_forms_of_a_file(write, text, settings):
@@ -186,6 +188,7 @@ BAD_FILES = {
     "lr takes one value": "lr: [0.1, 0.2]",
     "gar takes one value, written name:key=value": "gar:\n  clip: {radius: 1}",
     "write 'radius' as key=value": "gar: clip:radius",
+    "The merge key on line 2 needs a mapping": "lr: 1\n<<: 3",
     "The file is empty": "",
     "attack has no value": "attack:",
     "--lr must be above 0": "lr: -1",

@@ -1,10 +1,15 @@
 import gzip
 import hashlib
+import random
 import shutil
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch.utils.data import Subset, TensorDataset
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import PILToTensor
 
 from ddp_byz.errors import InputError
 from ddp_byz.tasks import load_dataset
@@ -17,17 +22,18 @@ X, Y = torch.arange(24.0).view(4, 6), torch.tensor([0, 2, 1, 2])
 def load(monkeypatch):
     """Loads a user's dataset that returns the given value."""
 
-    def load(value):
+    def load(value, layout="infer"):
         monkeypatch.setitem(globals(), "own", lambda: value)
         load_dataset.cache_clear()
-        return load_dataset(f"{__name__}.own", "data")
+        return load_dataset(f"{__name__}.own", "data", layout)
 
     return load
 
 
 def blobs(data_dir, width: int = 2):
     (data_dir / "called").touch(exist_ok=False)
-    return (torch.randn(4, width), Y), (torch.randn(4, width), Y)
+    shift = np.random.rand() + random.random()
+    return (torch.randn(4, width) + shift, Y), (torch.randn(4, width), Y)
 
 
 def test_mnist_is_whole_and_standardised():
@@ -125,7 +131,7 @@ def test_tokens_stay_integers(load):
 def test_byte_images_are_standardised_by_channel_with_the_training_sets_figures(load):
     train = torch.tensor([[0, 10, 7], [2, 30, 7]], dtype=torch.uint8).view(2, 3, 1, 1)
     test = torch.tensor([4, 0, 9], dtype=torch.uint8).view(1, 3, 1, 1)
-    data = load(((train, [0, 1]), (test, [4])))
+    data = load(((train, [0, 1]), (test, [4])), "literal")
     assert data.train.inputs.flatten().tolist() == [-1, -1, 0, 1, 1, 0]
     assert data.test.inputs.flatten().tolist() == [3, -2, 2]
     assert data.classes == 5
@@ -138,7 +144,8 @@ def test_byte_images_are_standardised_by_channel_with_the_training_sets_figures(
         ((X, Y), "training set must hold inputs and labels"),
         (((X, Y), (X, Y[:3])), r"test set has inputs of shape \(4, 6\) and labels of shape \(3,\)"),
         (((X[:0], Y[:0]), (X, Y)), "needs samples"),
-        (((X, Y - 1), (X, Y)), "from 0"),
+        (((X * 1j, Y), (X * 1j, Y)), "inputs are complex"),
+        (((X.double() * 1e300, Y), (X.double(), Y)), "training inputs hold NaN or infinite"),
         (((X, Y / 2), (X, Y)), "must be integers"),
         (((X, Y), (X / 0, Y)), "test inputs hold NaN"),
         (((X, Y), (X[:, :5], Y)), r"training inputs are \(6,\).*test inputs \(5,\)"),
@@ -148,3 +155,83 @@ def test_byte_images_are_standardised_by_channel_with_the_training_sets_figures(
 def test_a_users_faulty_dataset_is_named_with_the_cause(load, value, message):
     with pytest.raises(InputError, match=rf"dataset {__name__}\.own\..*{message}"):
         load(value)
+
+
+@pytest.mark.parametrize("names", [(10001, 20001), (-1, 1), (1, 2)])
+def test_the_classes_are_the_labels_that_occur(load, names):
+    low, high = names
+    data = load(((X, [high, low, low, high]), (X[:1], [high])))
+    assert (data.classes, data.train.labels.tolist()) == (2, [1, 0, 0, 1])
+    assert data.test.labels.tolist() == [1]
+
+
+def test_literal_labels_keep_their_gaps(load):
+    data = load([(X, Y * 5)] * 2, "literal")
+    assert (data.classes, data.test.labels.tolist()) == (11, [0, 10, 5, 10])
+    with pytest.raises(InputError, match="from 0"):
+        load([(X, Y - 1)] * 2, "literal")
+
+
+def random_bytes(*shape):
+    return torch.randint(256, (4, *shape), dtype=torch.uint8)
+
+
+@pytest.mark.parametrize("shape", [(3, 8, 6), (1, 8, 8), (4, 5, 9), (3, 8, 5)])
+def test_channels_are_found_at_either_end(load, shape):
+    images = random_bytes(*shape)
+    first, last = load([(images, Y)] * 2), load([(images.movedim(1, -1).numpy(), Y)] * 2)
+    assert first.shape == shape
+    assert torch.equal(first.train.inputs, last.train.inputs) and first.digest == last.digest
+
+
+@pytest.mark.parametrize("shape", [(3, 8, 3), (4, 4, 3), (16, 16, 8)])
+def test_channels_that_could_be_at_either_end_are_refused(load, shape):
+    split = random_bytes(*shape), Y
+    with pytest.raises(InputError, match="channels first or last"):
+        load([split] * 2)
+    assert load([split] * 2, "literal").shape == shape
+
+
+def test_image_folders_are_matched_by_the_names_of_their_classes(load, tmp_path):
+    def folder(name, shades, **options):
+        for kind, shade in shades.items():
+            (tmp_path / name / kind).mkdir(parents=True)
+            Image.new("RGB", (6, 6), (shade,) * 3).save(tmp_path / name / kind / "0.png")
+        return ImageFolder(tmp_path / name, PILToTensor(), **options)
+
+    train = folder("train", {"ant": 0, "cat": 100, "dog": 200})
+    test = folder("test", {"bee": 50, "dog": 200})
+    data = load((train, Subset(test, [1, 0])))
+    assert (data.train.labels.tolist(), data.test.labels.tolist()) == ([0, 1, 2], [2, 3])
+    assert torch.equal(data.test.inputs[0], data.train.inputs[2])
+    with pytest.raises(InputError, match="target_transform"):
+        load((train, folder("other", {"dog": 200}, target_transform=abs)))
+
+
+def test_the_digest_sees_every_value_and_not_the_container(load):
+    digest = load([(X, Y)] * 2).digest
+    assert load([TensorDataset(X.double().T.contiguous().T, Y.int())] * 2).digest == digest
+    nudged = X.clone()
+    nudged[2, 3] += 1e-5
+    others = [
+        [(nudged, Y), (X, Y)],
+        [(X, Y), (nudged, Y)],
+        [(X, Y), (X, Y.flip(0))],
+        [(X.view(4, 2, 3), Y)] * 2,
+    ]
+    assert len({digest, *(load(other).digest for other in others)}) == 5
+
+
+def test_the_digest_does_not_depend_on_the_number_of_threads(monkeypatch):
+    def centred():
+        inputs = torch.randn(4, 100_003) + 1
+        return [(inputs - inputs.sum(), Y)] * 2
+
+    monkeypatch.setitem(globals(), "own", centred)
+    digests = set()
+    for threads in (3, 2, 1):
+        torch.set_num_threads(threads)
+        load_dataset.cache_clear()
+        digests.add(load_dataset(f"{__name__}.own", "data").digest)
+        assert torch.get_num_threads() == threads
+    assert len(digests) == 1

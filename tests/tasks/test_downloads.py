@@ -114,7 +114,7 @@ def test_cifar_is_unpacked_once_with_channels_first(server, cifar, tmp_path):
     for rank in on_four_ranks(spec, tmp_path / "data"):
         data = rank.result()
         assert len(data.train.labels) == 2 * len(source.train_list)
-        assert data.test.labels.tolist() == [3, 9]
+        assert data.test.labels.tolist() == [0, 1]
         colours = torch.tensor([[1.0, 0, -1], [-1, 0, 1]])[..., None, None]
         assert torch.equal(data.test.inputs, colours.expand(2, 3, 32, 32))
         assert data.train.inputs.is_contiguous()
