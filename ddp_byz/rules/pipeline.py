@@ -8,6 +8,7 @@ import torch
 
 from ddp_byz.errors import BoundError, InputError
 from ddp_byz.rules.base import Rule, Stage, lowest
+from ddp_byz.rules.earlier_defaults import as_in_format_1
 from ddp_byz.rules.part import Context, as_rows, check_owner
 from ddp_byz.updates import Updates
 from ddp_byz.updates.containers import as_tensor, as_updates
@@ -123,7 +124,8 @@ class Pipeline:
         return {"spec": self.spec, "step": self.context.step, "stages": stages}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        check_owner(state, self.spec)
+        if self.spec != as_in_format_1(state.get("spec", "unknown")):
+            check_owner(state, self.spec)
         self.context.step = state["step"]
         for stage, saved in zip(self.stages, state["stages"], strict=True):
             stage.load_state_dict(saved)
