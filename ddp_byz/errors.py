@@ -5,6 +5,7 @@ import math
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 
 class InputError(ValueError):
@@ -55,6 +56,16 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     else:
         way_out = f"Choose from: {', '.join(known)}." if known else "There are none to choose."
     return InputError(f"Unknown {kind} {name!r}. {way_out}")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a failure to write `path` in the block, such as a full disk, into an InputError."""
+    try:
+        yield
+    except OSError as error:
+        cause = f"Cannot write {path}: {error.strerror or error}."
+        raise InputError(f"{cause} What was saved before is whole.") from error
 
 
 @contextmanager

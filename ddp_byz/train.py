@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 
 from ddp_byz.config.flags import parse_arguments
-from ddp_byz.distributed import launch
+from ddp_byz.distributed.failures import one_voice
+from ddp_byz.distributed.launch import joined
 from ddp_byz.errors import exit_on_error
 from ddp_byz.runs.loop import check, run
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with exit_on_error(), launch.one_voice():
+    with exit_on_error(), one_voice():
         config, out, resume = parse_arguments(argv)
         check(config)
-        run(config, out, resume=resume, ranks=launch.join(config.device, config.timeout))
-    launch.leave()
+        with joined(config.device, config.timeout) as ranks:
+            run(config, out, resume=resume, ranks=ranks)
 
 
 if __name__ == "__main__":

@@ -30,6 +30,12 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
         draft.unlink(missing_ok=True)
 
 
+def remove_drafts(path: Path) -> None:
+    """Delete what killed writers of `path` left behind. No live one may be at work."""
+    for draft in path.parent.glob(f"{path.name}*.partial"):
+        draft.unlink()
+
+
 def save_tensors(contents: Any, path: Path) -> None:
     """Write tensors and plain values to `path`, whole or not at all. A full disk is an OSError.
 

@@ -1,23 +1,21 @@
 """Joining the ranks that torchrun started."""
 
 import gc
-import json
 import os
-import sys
+import socket
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from pathlib import Path
 
 import psutil
 import torch
 import torch.distributed as dist
 
+from ddp_byz.distributed.failures import one_voice
 from ddp_byz.distributed.ranks import Ranks
-from ddp_byz.errors import InputError, Stopped
-
-GRACE_SECONDS = 20
+from ddp_byz.errors import InputError
 
 
 def pick_device(choice: str) -> torch.device:
@@ -36,59 +34,66 @@ def local_ranks() -> range:
     return range(first, first + int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
-def join(device_choice: str, timeout: float) -> Ranks:
-    """NCCL if every rank has a GPU of its own, else gloo. Without torchrun, one process."""
+@contextmanager
+def joined(device_choice: str, timeout: float) -> Iterator[Ranks]:
+    """The job's ranks, for the length of the block. Without torchrun, this process alone.
+
+    They talk over NCCL if every rank has a GPU of its own, and else over gloo.
+    """
     device = pick_device(device_choice)
     if "RANK" not in os.environ:
-        return Ranks(device)
+        yield Ranks(device)
+        return
     wait = timedelta(seconds=timeout)
     store, rank, size = next(dist.rendezvous("env://", timeout=max(wait, timedelta(minutes=5))))
-    # torchrun's store outlives a restart, and its old keys would break the new group.
-    store = dist.PrefixStore(f"ddp_byz/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    has_own_gpu = device.type == "cuda" and len(local_ranks()) <= torch.cuda.device_count()
-    store.set(f"own_gpu/{rank}", str(has_own_gpu))
-    use_nccl = all(store.get(f"own_gpu/{other}") == b"True" for other in range(size))
-    dist.init_process_group(
-        "nccl" if use_nccl else "gloo",
-        store=store,
-        rank=rank,
-        world_size=size,
-        timeout=wait,
-        device_id=device if use_nccl else None,
-    )
-    return Ranks(device, dist.group.WORLD)
-
-
-def leave() -> None:
-    if dist.is_initialized():
+    store = dist.PrefixStore(_name_this_start(store, rank, size), store)
+    with one_voice(store):
+        has_own_gpu = device.type == "cuda" and len(local_ranks()) <= torch.cuda.device_count()
+        store.set(f"own_gpu/{rank}", str(has_own_gpu))
+        use_nccl = all(store.get(f"own_gpu/{other}") == b"True" for other in range(size))
+        dist.init_process_group(
+            "nccl" if use_nccl else "gloo",
+            store=store,
+            rank=rank,
+            world_size=size,
+            timeout=wait,
+            device_id=device if use_nccl else None,
+        )
+        yield Ranks(device, dist.group.WORLD)
         # Gloo's threads need the GIL to let go of the last tensors, and abort if Python has ended.
         dist.barrier()
-        gc.collect()
-        dist.destroy_process_group()
+    gc.collect()
+    dist.destroy_process_group()
 
 
-def job_name() -> str | None:
-    """What stays the same when torchrun restarts its ranks, and differs between its jobs."""
-    if int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) == 0:
-        return None
-    agent = psutil.Process(os.getppid())
-    return f"{os.environ.get('TORCHELASTIC_RUN_ID')} {agent.pid} {agent.create_time():.0f}"
+def _name_this_start(store: dist.Store, rank: int, size: int) -> str:
+    """A name that all ranks share, and that the job's earlier starts did not have.
 
-
-@contextmanager
-def one_voice() -> Iterator[None]:
-    """Let one rank on each machine report an error that all of them raise.
-
-    The others wait for torchrun to end them. If it does not, the error was theirs alone.
+    torchrun's store outlives a restart, and its old keys would break the new group. Its count of
+    restarts is no help, since each machine keeps its own. So rank 0 posts a new name, and confirms
+    it once the others have signed it. An old name has been signed before, or is never confirmed.
     """
-    try:
-        yield
-    except (InputError, Stopped) as error:
-        if int(os.environ.get("LOCAL_RANK", 0)) > 0:
-            if isinstance(error, Stopped):
-                sys.exit(error.exit_code)
-            time.sleep(GRACE_SECONDS)
-        if report := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # torchrun repeats it last
-            details = {"py_callstack": str(error), "timestamp": str(int(time.time()))}
-            Path(report).write_text(json.dumps({"message": {"message": "", "extraInfo": details}}))
-        raise
+    own = uuid.uuid4().hex
+    if rank == 0:
+        store.set("ddp_byz/start", own)
+        store.wait([f"{own}/signed/{other}" for other in range(1, size)])
+        store.set(f"{own}/confirmed", "")
+        return own
+    while True:
+        name = store.get("ddp_byz/start").decode()
+        first_signature = store.compare_set(f"{name}/signed/{rank}", "", own).decode()
+        if first_signature == own and store.check([f"{name}/confirmed"]):
+            return name
+        time.sleep(0.02)
+
+
+def torchrun_pid() -> int | None:
+    return os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+
+
+def job_names(ranks: Ranks) -> list[str]:
+    """A name for each of the job's torchrun processes, which outlive a restart of their ranks."""
+    if (pid := torchrun_pid()) is None:
+        return []
+    own = f"{socket.gethostname()} {pid} {psutil.Process(pid).create_time():.0f}"
+    return sorted({ranks.share(own, source) for source in range(ranks.size)})

@@ -1,5 +1,7 @@
 """What a user sees: a line saying what will run, one progress bar, and a closing summary."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +11,17 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from ddp_byz.config.schema import Config
 from ddp_byz.distributed.ranks import Ranks
 
-SCORES = {
+LABELS = {
     "accuracy": "test accuracy",
     "holdout_accuracy": "held-out accuracy",
     "backdoor_success": "backdoor success",
-    "byzantine_weight": "attackers' share of the aggregate",
+    "byzantine_pull": "attackers' share of the pull on the result",
 }
 
 
 class Display:
+    """On all ranks but one it is not `shown`, and does nothing."""
+
     def __init__(self, shown: bool) -> None:
         console = Console(
             quiet=not shown, markup=False, highlight=False, emoji=False, soft_wrap=True
@@ -28,7 +32,9 @@ class Display:
         self._latest: dict[str, float] = {}
         self._clean_rounds = 0
 
-    def announce(self, config: Config, ranks: Ranks, steps: int, folder: Path) -> None:
+    @contextmanager
+    def running(self, config: Config, ranks: Ranks, steps: int, folder: Path) -> Iterator[None]:
+        """Say what will run, and show the bar until the block ends."""
         attack = (
             f"{config.attackers} attacking by {config.attack}" if config.attackers else "all honest"
         )
@@ -40,7 +46,8 @@ class Display:
             f"{attack}, against {defence}; {describe(ranks)}; in {folder}"
         )
         self._task = self._bar.add_task("", total=steps)
-        self._bar.start()
+        with self._bar:
+            yield
 
     def calibrating(self) -> None:
         self._clean_rounds += 1
@@ -51,10 +58,6 @@ class Display:
         text = "  ".join(f"{key} {value:.4f}" for key, value in self._latest.items())
         self._bar.update(self._task, completed=done, description=text)
 
-    def stop(self) -> None:
-        if self._bar.live.is_started:
-            self._bar.stop()
-
     def conclude(self, summary: dict[str, Any], folder: Path) -> None:
         for removal in summary.get("removals", []):
             who = "attacker" if removal["attacker"] else "HONEST client"
@@ -63,7 +66,7 @@ class Display:
             f"{summary['status'].capitalize()} after {summary['steps']} steps, "
             f"{1000 * summary['seconds_per_step']:.1f} ms each."
         )
-        for key, label in SCORES.items():
+        for key, label in LABELS.items():
             if summary.get(key) is not None:
                 self.say(f"  {label}: {summary[key]:.2%}")
         if "removals" in summary:

@@ -1,135 +1,135 @@
-"""A run's folder: who may use it, and files that are either whole or absent."""
+"""A run's folder: who may use it, and whether what it holds can be resumed."""
 
 import json
-import os
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import filelock
-import torch
 
+from ddp_byz.common.files import atomic_write, remove_drafts, save_tensors
 from ddp_byz.config.files import dump_config, read_settings
 from ddp_byz.config.schema import LOGISTICS, Config, flag
-from ddp_byz.errors import InputError
+from ddp_byz.errors import InputError, writing
+from ddp_byz.runs.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from ddp_byz.runs.summary import Summary, load_summary
 
-FORMAT_VERSION = 1
 RUNS = Path("runs")
-FILES = CONFIG, METRICS, CHECKPOINT, SUMMARY = (
-    *("config.yaml", "metrics.jsonl", "checkpoint.pt", "summary.json"),
-)
-CALIBRATION, JOB, LOCK = "calibration.pt", ".job", ".lock"
+CONFIG, METRICS, SUMMARY = "config.yaml", "metrics.jsonl", "summary.json"
+CHECKPOINT, CALIBRATION = "checkpoint.pt", "calibration.pt"
+FILES = CONFIG, METRICS, SUMMARY, CHECKPOINT, CALIBRATION
+JOB, LOCK = ".job", ".lock"
 MAY_CHANGE = (*LOGISTICS, "steps", "epochs", "log_every", "eval_every")
 
 
+@contextmanager
+def claim_folder(
+    out: Path | None, config: Config, resume: bool, job: Collection[str] = ()
+) -> Iterator[Path]:
+    """Lock a folder that is new, that `resume` asks for, or that this job had before a restart.
+
+    `job` names the job's torchrun processes. A restart leaves at least one of them in place.
+    """
+    with writing(out or RUNS):
+        marks = out.glob(JOB) if out else RUNS.glob(f"*/{JOB}")
+        own = [mark.parent for mark in marks if job and _names_any(mark, job)]
+        path = own[0] if own else out or _new_folder(config)
+        path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = filelock.FileLock(path / LOCK).acquire(timeout=2)
+        except filelock.Timeout:
+            raise InputError(f"A live job is using {path}. Choose another --out.") from None
+    with lock:
+        if not (resume or own) and RunFolder(path).holds_run():
+            raise InputError(f"{path} already holds a run. Add --resume, or change --out.")
+        yield path
+
+
 class RunFolder:
-    """Rank 0 holds it, locked, from `claim` to `release`."""
+    """Only rank 0, which has claimed the folder, may read or write through this."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._lock = filelock.FileLock(path / LOCK)
 
-    @classmethod
-    def claim(cls, out: Path | None, config: Config, resume: bool, job: str | None) -> "RunFolder":
-        """A folder that is new, that `resume` asks for, or that this job had before a restart."""
-        candidates = [out / JOB] if out else RUNS.glob(f"*/{JOB}")
-        earlier = [p.parent for p in candidates if job and p.is_file() and p.read_text() == job]
-        with explained(out or RUNS):
-            folder = cls(earlier[0] if earlier else out or _new_folder(config))
-            folder.path.mkdir(parents=True, exist_ok=True)
-            try:
-                folder._lock.acquire(timeout=2)
-            except filelock.Timeout:
-                raise InputError(
-                    f"A live job is using {folder.path}. Choose another --out."
-                ) from None
-        try:
-            folder._check_contents(config, resume or bool(earlier))
+    def holds_run(self) -> bool:
+        return any((self.path / name).exists() for name in FILES)
+
+    def read(self, config: Config, steps: int) -> tuple[Summary | None, Checkpoint | None]:
+        """The summary if nothing is left to do, or else any checkpoint. Nothing is changed."""
+        if not self.holds_run():
+            return None, None
+        summary = load_summary(self.path / SUMMARY) if (self.path / SUMMARY).exists() else None
+        checkpoint = self.last_checkpoint()
+        self._check_settings(config, checkpoint)
+        if summary and (summary["status"] == "diverged" or summary["steps"] == steps):
+            return summary, None
+        done = summary["steps"] if summary else checkpoint["progress"]["step"] if checkpoint else 0
+        # A longer run that was saved at this very step has not made the last step's evaluation.
+        if done > steps or (done == steps and checkpoint and checkpoint["steps"] != steps):
+            raise InputError(f"{self.path} is at step {done}: ask for more than {done} --steps.")
+        if summary and checkpoint is None:
+            raise InputError(f"{self.path} has no {CHECKPOINT} to go on from. Change --out.")
+        return None, checkpoint
+
+    def last_checkpoint(self) -> Checkpoint | None:
+        path = self.path / CHECKPOINT
+        return load_checkpoint(path) if path.exists() else None
+
+    def _check_settings(self, config: Config, checkpoint: Checkpoint | None) -> None:
+        stored = read_settings(self.path / CONFIG)
+        # A config.yaml that was cut short still reads, with defaults for what it has lost. The
+        # checkpoint's copy shows that; where there is none, the file's last setting must be there.
+        if checkpoint and "settings" not in checkpoint and "timeout" not in stored:
+            raise InputError(f"{self.path / CONFIG} was cut short. Restore it, or change --out.")
+        before = Config.of(**stored).as_dict() | (checkpoint or {}).get("settings", {})
+        differences = ", ".join(
+            f"{flag(key)} was {before[key]} and is now {now}"
+            for key, now in config.as_dict().items()
+            if now != before[key] and key not in MAY_CHANGE
+        )
+        if differences:
+            way_out = f"Undo it, in the flags or in {self.path / CONFIG}, or change --out."
+            raise InputError(f"Cannot resume {self.path}: {differences}. {way_out}")
+
+    def start(self, config: Config, job: Collection[str]) -> None:
+        """Mark the run as under way. This is the first change, so all checks come before it."""
+        self._was_empty = not self.holds_run()
+        with writing(self.path):
+            for name in (*FILES, JOB):
+                remove_drafts(self.path / name)
             if job:
-                folder.write(JOB, lambda file: file.write(job.encode()))
-        except InputError:
-            folder.release()
-            raise
-        return folder
-
-    def release(self) -> None:
-        self._lock.release()
-
-    def _check_contents(self, config: Config, resume: bool) -> None:
-        if not any((self.path / name).exists() for name in FILES):
-            return
-        if not resume:
-            raise InputError(f"{self.path} already holds a run. Add --resume, or change --out.")
-        before, now = Config.of(**read_settings(self.path / CONFIG)).as_dict(), config.as_dict()
-        changed = [key for key in now if now[key] != before[key] and key not in MAY_CHANGE]
-        if changed:
-            differences = ", ".join(
-                f"{flag(k)} was {before[k]} and is now {now[k]}" for k in changed
-            )
-            raise InputError(f"Cannot resume {self.path}: {differences}. Undo it, or change --out.")
-
-    def write(self, name: str, fill: Callable[[IO[bytes]], Any]) -> None:
-        partial = self.path / f"{name}.partial"
-        try:
-            with explained(self.path / name), partial.open("wb") as file:
-                fill(file)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(self.path / name)
-        finally:
-            partial.unlink(missing_ok=True)
-
-    def start(self, config: Config) -> None:
-        (self.path / SUMMARY).unlink(missing_ok=True)
-        self.write(CONFIG, lambda file: file.write(dump_config(config).encode()))
+                self._write(JOB, "\n".join(job))
+            self._write(CONFIG, dump_config(config))
+            (self.path / SUMMARY).unlink(missing_ok=True)
 
     def withdraw(self) -> None:
         """Undo `start` for a run refused before its first step, so that other settings may try."""
-        if not (self.path / METRICS).exists():
+        if self._was_empty:
             (self.path / CONFIG).unlink()
 
-    def save_checkpoint(self, state: dict[str, Any]) -> None:
-        self._save(CHECKPOINT, {"format_version": FORMAT_VERSION, **state})
+    def write_checkpoint(self, checkpoint: Checkpoint) -> None:
+        with writing(self.path / CHECKPOINT):
+            save_checkpoint(checkpoint, self.path / CHECKPOINT)
 
-    def save_calibration(self, state: dict[str, Any]) -> None:
-        self._save(CALIBRATION, state)
+    def write_calibration(self, state: dict[str, Any]) -> None:
+        with writing(self.path / CALIBRATION):
+            save_tensors(state, self.path / CALIBRATION)
 
-    def _save(self, name: str, state: dict[str, Any]) -> None:
-        def save(file: IO[bytes]) -> None:
-            try:
-                torch.save(state, file)
-            except RuntimeError as error:  # torch wraps the error of a full disk
-                raise error.__context__ or error from None
+    def write_summary(self, summary: Summary) -> Summary:
+        self._write(SUMMARY, json.dumps(summary, indent=2, allow_nan=False) + "\n")
+        return summary
 
-        self.write(name, save)
-
-    def save_summary(self, summary: dict[str, Any]) -> None:
-        text = json.dumps(summary, indent=2, allow_nan=False) + "\n"
-        self.write(SUMMARY, lambda file: file.write(text.encode()))
-
-    def load_summary(self) -> dict[str, Any] | None:
-        return _load(self.path / SUMMARY, lambda path: json.loads(path.read_bytes()))
-
-    def load_checkpoint(self) -> dict[str, Any] | None:
-        return _load(self.path / CHECKPOINT, lambda p: torch.load(p, "cpu", weights_only=True))
+    def _write(self, name: str, text: str) -> None:
+        with writing(self.path / name), atomic_write(self.path / name) as file:
+            file.write(text.encode())
 
 
-def _load(path: Path, read: Callable[[Path], Any]) -> dict[str, Any] | None:
-    if not path.exists():
-        return None
-    try:
-        version = (contents := read(path))["format_version"]
-    except Exception as error:  # a damaged file can fail in any way
-        raise InputError(
-            f"{path} is damaged, or is not ours. Remove it, or change --out."
-        ) from error
-    if version != FORMAT_VERSION:
-        raise InputError(f"{path} has format version {version}: upgrade ddp_byz to open it.")
-    return contents
+def _names_any(mark: Path, job: Collection[str]) -> bool:
+    return not set(job).isdisjoint(mark.read_text(errors="replace").splitlines())
 
 
 def _new_folder(config: Config) -> Path:
@@ -143,14 +143,3 @@ def _new_folder(config: Config) -> Path:
             path.mkdir()
             break
     return path
-
-
-@contextmanager
-def explained(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        reason = error.strerror or error
-        raise InputError(
-            f"Cannot write {path}: {reason}. What was saved before is whole."
-        ) from error

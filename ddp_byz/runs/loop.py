@@ -1,8 +1,10 @@
 """A run from its config to its summary."""
 
 import dataclasses
+import gc
 import math
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -10,14 +12,15 @@ from typing import Any
 from ddp_byz import cohorts, tasks
 from ddp_byz.config.files import dump_config
 from ddp_byz.config.schema import Config
-from ddp_byz.distributed.launch import job_name, pick_device
+from ddp_byz.distributed.launch import job_names, pick_device, torchrun_pid
 from ddp_byz.distributed.ranks import Ranks
 from ddp_byz.errors import InputError, Stopped
+from ddp_byz.runs.checkpoint import Checkpoint
 from ddp_byz.runs.display import Display
-from ddp_byz.runs.folder import RunFolder
+from ddp_byz.runs.folder import METRICS, RunFolder, claim_folder
 from ddp_byz.runs.metrics import MetricsLog, plain
-from ddp_byz.runs.progress import Progress
 from ddp_byz.runs.stopping import stop_requests
+from ddp_byz.runs.summary import Progress, Summary
 from ddp_byz.training.calibration import calibrate
 from ddp_byz.training.players import choose_players
 from ddp_byz.training.task import Task
@@ -39,43 +42,70 @@ def run(
     resume: bool = False,
     quiet: bool = False,
     ranks: Ranks | None = None,
-) -> dict[str, Any]:
-    """Train, in one process unless `ranks` is given, and return the summary."""
+    keep_last_finite: bool = True,
+) -> Summary:
+    """Train, and return the summary.
+
+    Args:
+        config: The run's settings.
+        out: The run's folder; by default a new one in `runs/`.
+        resume: Go on with the run that `out` holds.
+        quiet: Show no progress and no summary.
+        ranks: The processes that all make this call; by default this one alone.
+        keep_last_finite: If the run diverges, go back to save its last finite state. Callers who
+            delete the checkpoint can spare that time.
+
+    Example: `run(Config.of(gar="krum", model="mlp", steps=20))["accuracy"]`.
+    """
     check(config)
     ranks = ranks or Ranks(pick_device(config.device))
-    trainer = Trainer(config, ranks, Task(config, ranks.device))
-    with ExitStack() as cleanup:
-        return Run(trainer, Display(ranks.is_root and not quiet), cleanup).complete(out, resume)
-
-
-class Run:
-    """Every rank runs this. Only rank 0 has the folder; `on_root` shares its errors."""
-
-    def __init__(self, trainer: Trainer, display: Display, cleanup: ExitStack) -> None:
-        self.trainer, self.config, self.ranks = trainer, trainer.config, trainer.ranks
-        self.display, self.cleanup = display, cleanup
-        self.progress = Progress()
-
-    def complete(self, out: Path | None, resume: bool) -> dict[str, Any]:
-        self.path, summary, checkpoint = self.ranks.on_root(lambda: self._open(out, resume))
+    display = Display(shown=ranks.is_root and not quiet)
+    loop = TrainingLoop(config, ranks, display)  # first, so that bad settings leave no folder
+    steps, job = loop.trainer.steps, loop.job
+    with ExitStack() as held:
+        path = ranks.on_root(lambda: held.enter_context(claim_folder(out, config, resume, job)))
+        folder = RunFolder(path)
+        summary, checkpoint = ranks.on_root(lambda: folder.read(config, steps))
         if summary is None:
-            self.display.announce(self.config, self.ranks, self.trainer.steps, self.path)
-            self.cleanup.callback(self.display.stop)
-            if checkpoint is not None:
-                self.trainer.load_state_dict(checkpoint)
-                self.progress = Progress(**checkpoint["progress"])
-                self.display.say(f"Resuming after step {self.progress.step}.")
-            # Before the long calibration, so that `--resume` alone finds the settings.
-            self.ranks.on_root(lambda: self.folder.start(self.config))
-            if checkpoint is None:
-                self._calibrate()
-            del checkpoint
-            self.ranks.on_root(self._start_log)
-            diverged = self._train()
-            summary = self.ranks.on_root(lambda: self._summarise(diverged))
-        self.display.stop()
-        self.display.conclude(summary, self.path)
-        return summary
+            with display.running(config, ranks, steps, path):
+                loop.begin(folder, checkpoint)
+                del checkpoint  # it is as large as the whole state
+                with stop_requests(loop.torchrun) as should_stop:
+                    diverged = loop.train(should_stop)
+                    if diverged and keep_last_finite:
+                        diverged = loop.replay(should_stop)
+            summary = ranks.on_root(lambda: folder.write_summary(loop.summary(diverged)))
+    display.conclude(summary, path)
+    return summary
+
+
+class TrainingLoop:
+    """A trainer's steps, with their metrics and checkpoints.
+
+    Every rank runs this. Files are touched by rank 0 alone, and `on_root` shares its errors.
+    """
+
+    def __init__(self, config: Config, ranks: Ranks, display: Display) -> None:
+        self.config, self.ranks, self.display = config, ranks, display
+        self.torchrun, self.job = torchrun_pid(), job_names(ranks)
+        self.trainer = self._new_trainer()
+
+    def _new_trainer(self) -> Trainer:
+        return Trainer(self.config, self.ranks, Task(self.config, self.ranks.device))
+
+    def begin(self, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
+        """Bring the trainer to the checkpoint, or else to the start of the run."""
+        self.folder, self.progress = folder, Progress()
+        if checkpoint is not None:
+            self.trainer.load_state_dict(checkpoint)
+            self.progress = Progress(**checkpoint["progress"])
+            self.display.say(f"Resuming after step {self.progress.step}.")
+        self.last_finite = self.progress.step  # as far as has been checked
+        self.last_saved = self.progress.step if checkpoint else None
+        # Before the long calibration, so that `--resume` alone finds the settings.
+        self.ranks.on_root(lambda: folder.start(self.config, self.job))
+        if checkpoint is None:
+            self._calibrate()
 
     def _calibrate(self) -> None:
         try:
@@ -85,77 +115,82 @@ class Run:
                 self.folder.withdraw()
             raise
         if detector := self.trainer.mode.detector:
-            self.ranks.on_root(lambda: self.folder.save_calibration(detector.state_dict()))
+            self.ranks.on_root(lambda: self.folder.write_calibration(detector.state_dict()))
 
-    def _train(self) -> bool:
-        """Returns whether the run diverged."""
-        trainer, config = self.trainer, self.config
+    def train(self, should_stop: Callable[[], bool], also_save: range = range(0)) -> bool:
+        """Run the steps that are left, and return whether the run diverged."""
+        trainer, config, first = self.trainer, self.config, self.progress.step + 1
         eval_every = config.eval_every or math.ceil(trainer.steps / 10)
-        should_stop = self.cleanup.enter_context(stop_requests(self.ranks.group is not None))
-        first = self.progress.step + 1
-        for step in range(first, trainer.steps + 1):
-            began, is_last = time.perf_counter(), step == trainer.steps
-            evaluates = is_last or step % eval_every == 0
-            logged = evaluates or step % config.log_every == 0
-            metrics = {"step": step, **trainer.step(step - 1, logged)}
-
-            stops = self.ranks.any(should_stop()) and not is_last
-            saves = is_last or stops or step % config.checkpoint_every == 0
-            diverged = (logged or saves) and not trainer.is_finite()
-            if logged or diverged:
-                metrics |= {"loss": trainer.loss(), "seconds": trainer.stopwatch.seconds}
-                if evaluates and not diverged:
-                    paused = time.perf_counter()
-                    metrics |= trainer.evaluate(with_holdout=is_last)
-                    began += time.perf_counter() - paused
-                diverged |= not math.isfinite(metrics["loss"] + metrics.get("test_loss", 0))
-                self._record(metrics)
-            self.progress.advance(metrics, time.perf_counter() - began, is_warm=step > first)
-            self.display.advance(step, metrics)
-
-            if diverged:
-                return True
-            if saves:
+        with ExitStack() as held:
+            self.ranks.on_root(lambda: self._open_log(held))
+            if 0 in also_save and trainer.is_finite():
                 self._save()
-            if stops:
-                raise Stopped(f"Saved after step {step}. Go on with --resume --out {self.path}")
+            for step in range(first, trainer.steps + 1):
+                began, is_last = time.perf_counter(), step == trainer.steps
+                evaluates = is_last or step % eval_every == 0
+                logged = evaluates or step % config.log_every == 0
+                metrics = {"step": step, **trainer.step(step - 1, logged)}
+
+                stops = self.ranks.any(should_stop()) and not is_last
+                saves = is_last or stops or step % config.checkpoint_every == 0 or step in also_save
+                diverged = (logged or saves) and not trainer.is_finite()
+                if logged or diverged:
+                    metrics |= {"loss": trainer.loss(), "seconds": trainer.stopwatch.seconds}
+                    if evaluates and not diverged:
+                        paused = time.perf_counter()
+                        metrics |= trainer.evaluate(with_holdout=is_last)
+                        began += time.perf_counter() - paused
+                    diverged |= not math.isfinite(metrics["loss"] + metrics.get("test_loss", 0))
+                    self._record(metrics)
+                self.progress.advance(metrics, time.perf_counter() - began, is_warm=step > first)
+                self.display.advance(step, metrics)
+
+                if diverged:
+                    return True
+                if logged or saves:
+                    self.last_finite = step
+                if saves:
+                    self._save()
+                if stops:
+                    way_on = f"Go on with --resume --out {self.folder.path}"
+                    raise Stopped(f"Saved after step {step}. {way_on}")
         return False
 
-    def _open(self, out: Path | None, resume: bool) -> tuple[Path, Any, Any]:
-        """The folder's path, and its summary if nothing is left to do, or else its checkpoint."""
-        self.folder = folder = RunFolder.claim(out, self.config, resume, job_name())
-        self.cleanup.callback(folder.release)
-        steps, summary = self.trainer.steps, folder.load_summary()
-        if summary and (summary["status"] == "diverged" or summary["steps"] == steps):
-            return folder.path, summary, None
-        checkpoint = folder.load_checkpoint()
-        done = summary["steps"] if summary else checkpoint["progress"]["step"] if checkpoint else 0
-        if done > steps or (done == steps and checkpoint and checkpoint["steps"] != steps):
-            raise InputError(f"{folder.path} is at step {done}: ask for more than {done} --steps.")
-        if summary and checkpoint is None:
-            raise InputError(f"{folder.path} has no checkpoint to go on from. Change --out.")
-        return folder.path, None, checkpoint
+    def replay(self, should_stop: Callable[[], bool]) -> bool:
+        """Train again from the checkpoint, saving at each step at which the run may have diverged.
 
-    def _start_log(self) -> None:
-        self.log = MetricsLog(self.path, dump_config(self.config), self.progress.metrics_bytes)
-        self.cleanup.callback(self.log.close)
+        Runs repeat exactly, so this leaves the last finite state, at no cost to a healthy run.
+        """
+        if self.last_saved == self.progress.step - 1:
+            return True
+        suspect_steps = range(self.last_finite, self.progress.step)
+        self.display.say(f"Diverged by step {self.progress.step}: looking for the last finite one.")
+        del self.trainer
+        gc.collect()  # two trainers may not fit
+        self.trainer = self._new_trainer()
+        self.begin(self.folder, self.ranks.on_root(self.folder.last_checkpoint))
+        return self.train(should_stop, also_save=suspect_steps)
+
+    def summary(self, diverged: bool) -> Summary:
+        attackers = {"attackers": self.config.attackers} | self.trainer.mode.summary()
+        return plain(self.progress.summary(diverged, self.ranks) | attackers)
+
+    def _open_log(self, held: ExitStack) -> None:
+        step, length = self.progress.step, self.progress.metrics_bytes
+        self.log = MetricsLog(self.folder.path / METRICS, dump_config(self.config), step, length)
+        held.callback(self.log.close)
 
     def _record(self, metrics: dict[str, Any]) -> None:
         self.ranks.on_root(lambda: self.log.write(metrics))
 
     def _save(self) -> None:
-        state = self.trainer.state_dict() | {"steps": self.trainer.steps}
+        state = self.trainer.state_dict()
 
         def write() -> None:
             self.progress.metrics_bytes = self.log.secure()
-            self.folder.save_checkpoint(state | {"progress": dataclasses.asdict(self.progress)})
+            about = {"settings": self.config.as_dict(), "steps": self.trainer.steps}
+            progress = dataclasses.asdict(self.progress)
+            self.folder.write_checkpoint(state | about | {"progress": progress})
 
         self.ranks.on_root(write)
-
-    def _summarise(self, diverged: bool) -> dict[str, Any]:
-        summary = self.progress.summary(diverged, self.ranks)
-        summary = plain(
-            summary | {"attackers": self.config.attackers} | self.trainer.mode.summary()
-        )
-        self.folder.save_summary(summary)
-        return summary
+        self.last_saved = self.progress.step

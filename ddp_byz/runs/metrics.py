@@ -3,16 +3,22 @@
 import json
 import math
 import os
-import time
+import sys
+import textwrap
+import threading
+import zlib
 from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.summary.writer.record_writer import RecordWriter
+from tensorboard.compat.proto import summary_pb2
+from torch.utils.tensorboard import FileWriter
+from torch.utils.tensorboard.summary import text
 
-from ddp_byz.runs.folder import METRICS, explained
+from ddp_byz.common.files import atomic_write
+from ddp_byz.errors import writing
 
 
 def plain(value: Any) -> Any:
@@ -27,47 +33,74 @@ def plain(value: Any) -> Any:
 
 
 class MetricsLog:
-    def __init__(self, folder: Path, settings: str, keep_bytes: int) -> None:
-        """Lines past `keep_bytes` came after the checkpoint; their steps will be run again."""
-        self._path = folder / METRICS
-        with explained(self._path):
-            self._lines = self._path.open("a+b", buffering=0)
-            self._lines.truncate(min(keep_bytes, self._path.stat().st_size))
-            for stale in folder.glob("events.out.tfevents.*"):
+    """The metrics of a run that goes on after `step`, when they were `length` bytes long."""
+
+    def __init__(self, path: Path, settings: str, step: int, length: int) -> None:
+        self._path = path
+        with writing(path), ExitStack() as opened:
+            earlier = _rewind(path, step, length)
+            self._lines = opened.enter_context(path.open("ab", buffering=0))
+            for stale in path.parent.glob("events.out.tfevents.*.ddp_byz"):
                 stale.unlink()
-            name = f"events.out.tfevents.{int(time.time())}.ddp_byz"
-            self._events = RecordWriter((folder / name).open("wb", buffering=0))
-            self._events.write(Event(file_version="brain.Event:2").SerializeToString())
-            self._events.write(_text_event("settings", settings).SerializeToString())
-            with self._path.open("rb") as earlier:
-                for line in earlier:
-                    self._show(json.loads(line))
+            opened.callback(setattr, threading, "excepthook", threading.excepthook)
+            threading.excepthook = _without_the_boards_errors(threading.excepthook)
+            self._board = FileWriter(path.parent.absolute(), filename_suffix=".ddp_byz")
+            opened.callback(self._board.close)
+            # Indented, Markdown shows it as it is.
+            self._board.add_summary(text("settings", textwrap.indent(settings, "    ")))
+            for line in earlier:
+                self._show(json.loads(line))
+            self._opened = opened.pop_all()
 
     def write(self, metrics: dict[str, Any]) -> None:
         metrics = plain(metrics)
         line = json.dumps(metrics).encode() + b"\n"
-        with explained(self._path):
+        with writing(self._path):
             while line:  # a disk that is nearly full takes a part, and then refuses
                 line = line[self._lines.write(line) :]
             self._show(metrics)
 
     def _show(self, metrics: dict[str, Any]) -> None:
         """All of a step's numbers in one event, which is far quicker than one for each."""
-        event = Event(wall_time=time.time(), step=metrics["step"])
+        numbers = summary_pb2.Summary()
         for tag, number in _scalars(metrics):
-            if tag != "step":
-                event.summary.value.add(tag=tag, simple_value=number)
-        self._events.write(event.SerializeToString())
+            numbers.value.add(tag=tag, simple_value=number)
+        self._board.add_summary(numbers, metrics["step"])
 
     def secure(self) -> int:
         """Put every line on the disk, and return their length for the checkpoint."""
-        with explained(self._path):
+        with writing(self._path):
             os.fsync(self._lines.fileno())
-        return self._path.stat().st_size
+            self._board.flush()
+        return self._lines.tell()
 
     def close(self) -> None:
-        self._lines.close()
-        self._events.close()
+        self._opened.close()
+
+
+def _rewind(path: Path, step: int, length: int) -> list[bytes]:
+    """Leave the whole lines up to `step` in the file, and return them. Later ones are run again."""
+    found = path.read_bytes() if path.exists() else b""
+    lines = [line + b"\n" for line in found.splitlines() if _step_of(line) <= step]
+    kept = b"".join(lines)
+    if len(kept) < length:
+        state = "is empty" if path.exists() else "is missing"
+        if found:
+            copy = path.with_name(f"{path.name}.{zlib.crc32(found):08x}.damaged")
+            copy.write_bytes(found)
+            state = f"is damaged, and was copied to {copy.name}"
+        loss = f"The run goes on with {len(lines)} of its lines up to step {step}"
+        print(f"{path} {state}. {loss}; the others are lost.", file=sys.stderr, flush=True)
+    if kept != found:
+        with atomic_write(path) as file:
+            file.write(kept)
+    return lines
+
+
+def _step_of(line: bytes) -> float:
+    with suppress(ValueError, KeyError, TypeError):
+        return int(json.loads(line)["step"])
+    return math.inf  # of a damaged line, which is thus never kept
 
 
 def _scalars(metrics: dict[str, Any]) -> Iterator[tuple[str, float]]:
@@ -75,15 +108,12 @@ def _scalars(metrics: dict[str, Any]) -> Iterator[tuple[str, float]]:
         if isinstance(value, dict | list):
             entries = value.items() if isinstance(value, dict) else enumerate(value)
             yield from ((f"{name}/{key}", entry) for key, entry in entries if entry is not None)
-        elif value is not None:
+        elif value is not None and name != "step":
             yield name, value
 
 
-def _text_event(tag: str, text: str) -> Event:
-    event = Event(wall_time=time.time())
-    value = event.summary.value.add(tag=tag)
-    value.metadata.plugin_data.plugin_name = "text"
-    value.tensor.dtype = "DT_STRING"
-    # Indented, Markdown shows it as it is.
-    value.tensor.string_val.append("".join(f"    {line}\n" for line in text.splitlines()).encode())
-    return event
+def _without_the_boards_errors(hook: Any) -> Any:
+    """TensorBoard's thread prints a traceback on a full disk, and hands us the error as well."""
+    return lambda failure: (
+        type(failure.thread).__module__.startswith("tensorboard.") or hook(failure)
+    )

@@ -28,7 +28,7 @@ def attempt(cell: Cell, out: Path, gpu: int | None, keep: bool) -> None:
     try:
         if gpu is not None and cell.config.device != "cpu":
             torch.cuda.set_device(gpu)
-        run(cell.config, cell.folder(out), resume=True, quiet=True)
+        run(cell.config, cell.folder(out), resume=True, quiet=True, keep_last_finite=keep)
     except Stopped:
         raise
     except Exception as error:  # a user's rule or model can fail in any way

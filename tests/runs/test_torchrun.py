@@ -1,30 +1,48 @@
-"""The command itself, under torchrun."""
+"""The command itself, under torchrun. Two torchruns on the loopback address are two machines."""
 
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
+import pytest
 import torch
 
-from tests.training import toys
+from tests.runs.faults import MODEL, SCHEDULE, fault
 from tests.training.toys import flags, metrics_in, model_in, train
 
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
-INTERRUPTED = f"{toys.__name__}.Interrupted"
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+ONE_MACHINE = [*TORCHRUN, "--standalone", "--nproc_per_node=2"]
+TRAIN = ["-m", "ddp_byz.train"]
+MULTI_NODE = str(Path(__file__).parents[2] / "launch/multi_node.sh")
 
 
-def start(arguments, folder, *options, fault=""):
-    command = [*TORCHRUN, *options, "-m", "ddp_byz.train", *arguments]
-    settings = {
-        "FAULT": fault and f"{fault} {folder / 'sent'}",
-        "PYTHONPATH": os.pathsep.join(sys.path),
-    }
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.Popen(command, cwd=folder, env=os.environ | settings, **pipes)
+@pytest.fixture
+def start(tmp_path):
+    """Starts a command in the test's folder. What a failed test leaves running is killed."""
+    jobs = []
+
+    def start(*command, **variables):
+        variables |= {"PYTHONPATH": os.pathsep.join(sys.path), "DDP_BYZ_ENV": sys.prefix}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        jobs.append(psutil.Popen(command, cwd=tmp_path, env=os.environ | variables, **pipes))
+        return jobs[-1]
+
+    yield start
+    for job in jobs:
+        for process in [*job.children(), job] if job.poll() is None else []:
+            process.kill()
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def wait_until(condition):
@@ -34,8 +52,13 @@ def wait_until(condition):
         time.sleep(0.05)
 
 
-def test_a_broken_bound_gives_one_message_and_no_folder(tmp_path):
-    job = start(["--gar", "krum", "--workers", "10"], tmp_path)
+def root_cause(output):
+    """The end of torchrun's report."""
+    return output.rpartition("Root Cause")[2].rstrip("=\n ")
+
+
+def test_a_broken_bound_gives_one_message_and_no_folder(start, tmp_path):
+    job = start(*ONE_MACHINE, *TRAIN, "--gar", "krum", "--workers", "10")
     output = job.communicate(timeout=120)[0]
     assert job.returncode != 0 and not list(tmp_path.iterdir())
     said = [line for line in output.splitlines() if "needs n >= 11 rows, but there are 10" in line]
@@ -43,31 +66,44 @@ def test_a_broken_bound_gives_one_message_and_no_folder(tmp_path):
     assert "ddp_byz/rules" not in output
 
 
-def test_a_killed_rank_goes_on_from_the_checkpoint_by_itself(tmp_path):
+def test_the_error_of_a_users_model_on_one_rank_is_the_last_thing_shown(start, tmp_path):
     job = start(
-        flags(gar=INTERRUPTED, checkpoint_every=5), tmp_path, "--max-restarts=1", fault="SIGKILL"
+        *ONE_MACHINE, *TRAIN, *flags(model=MODEL), **fault("raise", tmp_path, "training", rank=1)
     )
-    output = job.communicate(timeout=240)[0]
-    assert job.returncode == 0, output
+    output = job.communicate(timeout=120)[0]
+    assert job.returncode != 0 and "gloo/transport" not in output
+    assert "Rank 1 failed" in root_cause(output) and "in forward" in root_cause(output)
+    assert root_cause(output).endswith("ZeroDivisionError: the user's own mistake")
+
+
+def test_a_rank_killed_on_one_of_two_machines_rejoins(start, tmp_path):
+    """Only one machine counts the restart after the first kill, and both count the second."""
+    settings = {"schedule": SCHEDULE, "checkpoint_every": 5}
+    command = MULTI_NODE, "2", f"127.0.0.1:{free_port()}", *flags(**settings)
+    variables = fault("SIGKILL", tmp_path, "import,8", rank=1)
+    variables |= {"NPROC": "1", "PET_MAX_RESTARTS": "2"}
+    jobs = [start(*command, **variables) for _ in range(2)]
+    output = "".join(job.communicate(timeout=240)[0] for job in jobs)
+    assert [job.returncode for job in jobs] == [0, 0], output
     assert "2 ranks over gloo on CPU" in output and "Resuming after step 5" in output
     (folder,) = (tmp_path / "runs").iterdir()
-    train(tmp_path / "whole", gar=INTERRUPTED)
+    train(tmp_path / "whole", **settings)
     assert torch.equal(model_in(folder), model_in(tmp_path / "whole"))
     assert metrics_in(folder) == metrics_in(tmp_path / "whole")
 
 
-def test_a_hung_rank_ends_the_job(tmp_path):
-    job = start(flags(gar=INTERRUPTED, timeout=8), tmp_path, fault="SIGSTOP")
-    wait_until((tmp_path / "sent").exists)
-    ranks = psutil.Process(job.pid).children()
-    wait_until(lambda: len(psutil.Process(job.pid).children()) < len(ranks))
-    for rank in psutil.Process(job.pid).children():  # torchrun would, 30 s later
+def test_a_hung_rank_ends_the_job(start, tmp_path):
+    arguments = flags(schedule=SCHEDULE, timeout=8)
+    job = start(*ONE_MACHINE, *TRAIN, *arguments, **fault("hang", tmp_path))
+    wait_until((tmp_path / "past-8").exists)
+    wait_until(lambda: len(job.children()) < 2)
+    for rank in job.children():  # torchrun would, 30 s later
         rank.kill()
     assert "Timed out" in job.communicate(timeout=60)[0] and job.returncode != 0
 
 
-def test_ranks_save_and_stop_when_torchrun_is_killed(tmp_path):
-    job = start(flags(steps=10**6, checkpoint_every=10**6, out="run"), tmp_path)
+def test_ranks_save_and_stop_when_torchrun_is_killed(start, tmp_path):
+    job = start(*ONE_MACHINE, *TRAIN, *flags(steps=10**6, checkpoint_every=10**6, out="run"))
     lines = tmp_path / "run/metrics.jsonl"
     wait_until(lambda: lines.exists() and lines.stat().st_size)
     job.send_signal(signal.SIGKILL)

@@ -1,18 +1,24 @@
-"""How far a run has come, and the summary that this adds up to."""
+"""How far a run has come, and the summary.json that this adds up to."""
 
+import json
 import os
 import platform
 from dataclasses import dataclass, field
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import torch
 
 import ddp_byz
 from ddp_byz.distributed.ranks import Ranks
-from ddp_byz.runs.folder import FORMAT_VERSION
+from ddp_byz.errors import InputError
 
+FORMAT_VERSION = 1
 SCORES = ("loss", "accuracy", "test_loss", "holdout_accuracy", "backdoor_success")
+AVERAGED = ("byzantine_weight", "byzantine_pull")
+
+Summary = dict[str, Any]
 
 
 @dataclass
@@ -20,9 +26,9 @@ class Progress:
     """Plain values, saved in the checkpoint."""
 
     step: int = 0
-    metrics_bytes: int = 0
+    metrics_bytes: int = 0  # the length of metrics.jsonl at this step
     latest: dict[str, float] = field(default_factory=dict)  # the last loss and scores
-    sums: dict[str, tuple[float, int]] = field(default_factory=dict)
+    sums: dict[str, tuple[float, int]] = field(default_factory=dict)  # a total and its count
 
     def advance(self, metrics: dict[str, Any], seconds: float, is_warm: bool) -> None:
         """Count a step. The first after a start also compiles, so its time is kept apart."""
@@ -31,8 +37,7 @@ class Progress:
         values = {"seconds" if is_warm else "first_seconds": seconds}
         if is_warm:
             values |= {f"phase/{name}": part for name, part in metrics.get("seconds", {}).items()}
-        if "byzantine_weight" in metrics:
-            values["byzantine_weight"] = metrics["byzantine_weight"]
+        values |= {name: metrics[name] for name in AVERAGED if metrics.get(name) is not None}
         for name, value in values.items():
             total, count = self.sums.get(name, (0.0, 0))
             self.sums[name] = total + value, count + 1
@@ -41,14 +46,14 @@ class Progress:
         total, count = self.sums.get(name, (0.0, 0))
         return total / count if count else None
 
-    def summary(self, diverged: bool, ranks: Ranks) -> dict[str, Any]:
+    def summary(self, diverged: bool, ranks: Ranks) -> Summary:
         phases = (name for name in self.sums if name.startswith("phase/"))
         return {
             "format_version": FORMAT_VERSION,
             "status": "diverged" if diverged else "finished",
             "steps": self.step,
             **({"accuracy": 0.0, "loss": None} if diverged else self.latest),
-            "byzantine_weight": self.mean("byzantine_weight"),
+            **{name: self.mean(name) for name in AVERAGED},
             "seconds_per_step": self.mean("seconds") or self.mean("first_seconds"),
             "phase_seconds": {name.removeprefix("phase/"): self.mean(name) for name in phases},
             "versions": {
@@ -64,3 +69,17 @@ class Progress:
                 "threads": torch.get_num_threads(),
             },
         }
+
+
+def load_summary(path: Path) -> Summary:
+    """The summary at `path`. One that is damaged, or of a later format, raises an InputError."""
+    try:
+        summary = json.loads(path.read_bytes())
+        later = summary["format_version"] > FORMAT_VERSION
+        if not later and {"status", "steps", "seconds_per_step"} - summary.keys():
+            raise ValueError("entries are missing")
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged. Remove it, and --resume makes it again.") from error
+    if later:
+        raise InputError(f"{path} has a later format: upgrade ddp_byz to open it.")
+    return summary
