@@ -1,8 +1,11 @@
 """Equal to ByzFL, ByzPy, krum and Flower where they define the same, and apart where the docs say.
 
-Each test is skipped unless its peer is installed, or is in `.peers/`.
+`benchmarks/install_peers.sh` puts them in `.peers/`. A test whose peer is missing is skipped, but
+fails where DDP_BYZ_REQUIRE_PEERS is set, as it is in CI.
 """
 
+import importlib
+import os
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +29,9 @@ def peers(monkeypatch):
 
 def load(path):
     module, _, name = path.rpartition(".")
-    return getattr(pytest.importorskip(module, exc_type=ImportError), name)
+    if not os.environ.get("DDP_BYZ_REQUIRE_PEERS"):
+        pytest.importorskip(module, exc_type=ImportError)
+    return getattr(importlib.import_module(module), name)
 
 
 def byzfl(name, *arguments, **keys):
