@@ -62,6 +62,11 @@ def test_training_step_reports_phases(run):
     assert all(row["phases"] for row in rows)
 
 
+def test_the_cnns_tricks_leave_its_logits_as_they_are(run):
+    rows = run("model_tricks", "--batch-size 2 --repeats 1")
+    assert [row.get("disagreements") for row in rows] == [None] * 5
+
+
 @pytest.mark.parametrize("name", ["ddp_overhead", "ddp_steps", "startup"])
 def test_benchmarks_that_start_ranks_can_be_imported(load, name):
     assert load(name).measure
