@@ -9,8 +9,9 @@ from pathlib import Path
 
 from ddp_byz.config.files import check_settings
 from ddp_byz.errors import exit_on_error
+from ddp_byz.studies.executors.pool import JOBS_PER_GPU
 from ddp_byz.studies.grid import read_grid
-from ddp_byz.studies.pool import JOBS_PER_GPU
+from ddp_byz.studies.plan import make_plan
 from ddp_byz.studies.sweeping import survey, sweep
 
 
@@ -20,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with exit_on_error():
         cells = read_grid(arguments.file, check_settings(dict(arguments.set), "--set"))
         if arguments.dry_run:
-            survey(cells, arguments.out)
+            survey(make_plan(cells, arguments.out))
             return
         failed = sweep(
             cells,

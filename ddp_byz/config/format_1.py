@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ddp_byz.common import specs
 from ddp_byz.rules.earlier_defaults import as_in_format_1
 
 SETTINGS = frozenset(
@@ -19,6 +18,5 @@ SETTINGS = frozenset(
 
 def migrate(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings, with what that format left unsaid written out."""
-    is_own_data = "." in specs.parse(settings["dataset"]).name
-    layout = {"data_layout": "literal"} if is_own_data else {}
+    layout = {} if settings["dataset"] == "mnist" else {"data_layout": "literal"}
     return {**settings, **layout, "gar": as_in_format_1(settings["gar"])}

@@ -78,7 +78,7 @@ def _gather_sources(name: str, sources: dict[str, str]) -> None:
     """Add a module's code, without comments or layout, and that of the modules that it imports."""
     file = getattr(sys.modules.get(name), "__file__", None) or ""
     is_library = file.startswith(LIBRARIES) or name.partition(".")[0] == "ddp_byz"
-    if name in sources or is_library or not file.endswith(".py"):
+    if name in sources or is_library or not (file.endswith(".py") and Path(file).is_file()):
         return
     tree = ast.parse(Path(file).read_bytes())
     sources[name] = ast.unparse(tree)

@@ -13,9 +13,11 @@ import filelock
 
 from ddp_byz.common.files import atomic_write, remove_drafts, save_tensors
 from ddp_byz.config.files import dump_config, read_settings
+from ddp_byz.config.identity import Digests
 from ddp_byz.config.schema import LOGISTICS, Config, flag
 from ddp_byz.errors import InputError, writing
 from ddp_byz.runs.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from ddp_byz.runs.digests import DIGESTS, check_same_data, write_digests
 from ddp_byz.runs.summary import Summary, load_summary
 
 RUNS = Path("runs")
@@ -94,15 +96,17 @@ class RunFolder:
         if differences:
             way_out = f"Undo it, in the flags or in {self.path / CONFIG}, or change --out."
             raise InputError(f"Cannot resume {self.path}: {differences}. {way_out}")
+        check_same_data(self.path, Config(**before), config, Digests())
 
     def start(self, config: Config, job: Collection[str]) -> None:
         """Mark the run as under way. This is the first change, so all checks come before it."""
         self._was_empty = not self.holds_run()
         with writing(self.path):
-            for name in (*FILES, JOB):
+            for name in (*FILES, JOB, DIGESTS):
                 remove_drafts(self.path / name)
             if job:
                 self._write(JOB, "\n".join(job))
+            write_digests(self.path, Digests().of(config))
             self._write(CONFIG, dump_config(config))
             (self.path / SUMMARY).unlink(missing_ok=True)
 

@@ -3,23 +3,38 @@
 import itertools
 import math
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from ddp_byz.cohorts import DEFENSES
+from ddp_byz.common import specs
 from ddp_byz.config.files import TYPES, check_settings, layered, read_settings, typed
+from ddp_byz.config.flags import make_config
 from ddp_byz.config.schema import LOGISTICS, Config
 from ddp_byz.errors import BoundError, InputError
+from ddp_byz.rules import make_rule
 from ddp_byz.runs.loop import check
-from ddp_byz.studies.plan import Cell, run_name
 
 MAX_RUNS = 100_000
+NOT_COMPARED = (*LOGISTICS, "log_every", "eval_every")
+
+
+class Cell(NamedTuple):
+    """One run of a grid. `refusal` is the bound that it breaks, if it is not applicable."""
+
+    config: Config
+    refusal: str | None
 
 
 def read_grid(path: Path, overrides: Mapping[str, Any] | None = None) -> list[Cell]:
-    """Each distinct run of the file, once. `overrides` win over its settings and its grid."""
+    """Each distinct run of the file, once. `overrides` win over its settings and its grid.
+
+    Example: `read_grid(Path("configs/studies/first.yaml"), {"seed": 0})`.
+    """
     base = read_settings(path, extra=["grid"])
     grid = base.pop("grid", None)
     overrides = overrides or {}
@@ -34,19 +49,20 @@ def read_grid(path: Path, overrides: Mapping[str, Any] | None = None) -> list[Ce
         )
 
     refusal = cache(_refusal)
-    cells: dict[str, Cell] = {}
+    cells: dict[Config, Cell] = {}
     for axes in grids:
         for values in itertools.product(*axes.values()):
             point = dict(zip(axes, values, strict=True))
             try:
-                config = Config.of(**layered(base | point, overrides))
-                cell = Cell(config, run_name(config), refusal(replace(config, seed=0)))
+                config = make_config(layered(base | point, overrides))
+                cell = Cell(config, refusal(replace(config, seed=0)))
             except InputError as error:
                 place = ", ".join(f"{key} {value}" for key, value in point.items())
                 raise InputError(f"{path}: in the run with {place}: {error}") from error
-            cells.setdefault(cell.name, cell)
+            cells.setdefault(config, cell)
     if all(cell.refusal for cell in cells.values()):
         raise InputError(f"{path}: no run of the grid is applicable. {cell.refusal}")
+    _check_effects([cell.config for cell in cells.values() if not cell.refusal], path)
     return list(cells.values())
 
 
@@ -61,8 +77,10 @@ def _axes(grid: Any, path: Path, overrides: Mapping[str, Any]) -> dict[str, list
         if values in (None, []):
             raise InputError(f"{path}: grid: {name} has no values.")
         values = values if isinstance(values, list) else [values]
-        if name in LOGISTICS and len(values) > 1:
-            raise InputError(f"{path}: grid: {name} does not change a result. Give it one value.")
+        if name in NOT_COMPARED and len(values) > 1:
+            raise InputError(
+                f"{path}: grid: {name} is not a setting to compare. Give it one value."
+            )
         if split := next((value for value in values if re.match(r"[\w -]+=", str(value))), None):
             raise InputError(
                 f"{path}: grid: {split!r} was cut from a spec at its comma. Put the spec in quotes."
@@ -72,6 +90,36 @@ def _axes(grid: Any, path: Path, overrides: Mapping[str, Any]) -> dict[str, list
         except InputError as error:
             raise InputError(f"{path}: grid: {error}") from error
     return {name: values for name, values in axes.items() if name not in overrides}
+
+
+def _check_effects(configs: Sequence[Config], path: Path) -> None:
+    """Refuse a setting if runs differ in it alone, and all such runs ignore it."""
+    for name, (reason, ignores) in IGNORED.items():
+        others = [tuple((vars(config) | {name: None}).values()) for config in configs]
+        counts = Counter(others)
+        compared = [config for config, key in zip(configs, others, strict=True) if counts[key] > 1]
+        if compared and all(map(ignores, compared)):
+            raise InputError(f"{path}: grid: {name} has no effect {reason}. Give it one value.")
+
+
+def _ignores_f(config: Config) -> bool:
+    if config.mode == "hierarchical":  # the rule's f follows from the number of cohorts
+        return specs.parse(config.defense).name in DEFENSES.keys() - {"bayesian"}
+    return not make_rule(config.gar, config.f).uses_f
+
+
+# For each setting that some runs ignore: when, in words and as a test.
+IGNORED: dict[str, tuple[str, Callable[[Config], bool]]] = {
+    "epochs": ("while steps is set", lambda config: config.steps is not None),
+    "attack": ("without attackers", lambda config: not config.byzantine),
+    "data_holders": ("without attackers", lambda config: not config.attackers),
+    "tolerate": ("where no rule or defence uses f", _ignores_f),
+    "byzantine": (
+        "without an attack, where it does not set the f of a rule or defence",
+        lambda c: c.attack == "none" and (c.tolerate is not None or _ignores_f(c)),
+    ),
+    "detector": ("without a defence", lambda config: config.defense == "none"),
+}
 
 
 def _refusal(config: Config) -> str | None:

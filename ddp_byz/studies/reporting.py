@@ -8,24 +8,38 @@ from pathlib import Path
 import matplotlib
 from rich.console import Console
 
-from ddp_byz.errors import InputError, check_range
-from ddp_byz.studies import figures, formats, page, sections, tables
-from ddp_byz.studies.plan import slug
-from ddp_byz.studies.results import Run, read_runs
-from ddp_byz.studies.tables import Table
+from ddp_byz.common.files import atomic_write
+from ddp_byz.common.ranges import Range
+from ddp_byz.errors import InputError
+from ddp_byz.studies.names import slug
+from ddp_byz.studies.render import figures, formats, page, sections, tables
+from ddp_byz.studies.render.tables import Table
+from ddp_byz.studies.results import RunResult, read_runs
 
 
 def report(folder: Path, out: Path | None = None, *, last: int = 1) -> None:
-    """Print the tables of the runs in `folder`, and write the report there or in `out`."""
-    check_range("--last", last, at_least=1)
-    runs = read_runs(folder, last)
-    out = out or folder
+    """Print the tables of the runs in `folder`, and write the report there or in `out`.
+
+    Each run counts with the mean of its `last` evaluations.
+
+    Example: `report(Path("runs/first"), last=5)`.
+    """
+    Range(at_least=1).check("--last", last)
+    runs, out = read_runs(folder, last), out or folder
+    lead = _lead(runs, last)
     try:
-        (out / "figures").mkdir(parents=True, exist_ok=True)
-        formats.write_csv(runs, out / "results.csv")
+        shown = _write_report(runs, folder.resolve().name, lead, out)
     except OSError as error:
         raise InputError(f"Cannot write the report in {out}: {error}. Give --out.") from error
+    console = Console(width=None if sys.stdout.isatty() else formats.MARKDOWN_WIDTH)
+    for table in shown:
+        formats.show(table, console)
+    print(f"\n{lead}\nThe report is {out / 'report.html'}")
 
+
+def _write_report(runs: Sequence[RunResult], title: str, lead: str, out: Path) -> list[Table]:
+    """Returns the tables that are worth printing."""
+    (out / "figures").mkdir(parents=True, exist_ok=True)
     chapters: dict[str, list[Table | Path]] = {}
     if hierarchical := [run for run in runs if run.config.mode == "hierarchical"]:
         chapters["Removals"] = [tables.removals(hierarchical)]
@@ -39,31 +53,29 @@ def report(folder: Path, out: Path | None = None, *, last: int = 1) -> None:
     problems = [table for table in [tables.problems(runs)] if table.rows]
     chapters["Runs"] = [*problems, tables.settings(runs)]
 
-    lead = _lead(runs, last)
     texts = {
+        "results.csv": formats.as_csv(runs),
         "tables.md": "\n".join([lead + "\n", *map(formats.markdown, results + problems)]),
         "tables.tex": "\n".join(map(formats.latex, results)),
-        "report.html": page.render(folder.resolve().name, lead, chapters),
+        "report.html": page.html_page(title, lead, chapters),
     }
     for name, text in texts.items():
-        (out / name).write_text(text, encoding="utf-8")
-    console = Console(width=None if sys.stdout.isatty() else formats.MARKDOWN_WIDTH)
-    for table in results + problems:
-        formats.show(table, console)
-    print(f"\n{lead}\nThe report is {out / 'report.html'}")
+        with atomic_write(out / name) as file:
+            file.write(text.encode())
+    return results + problems
 
 
 def _save_figures(section: sections.Section, folder: Path, number: int) -> Iterator[Path]:
     prefix = f"{number}-{slug(section.title)}-" if section.title else ""
     with matplotlib.rc_context(figures.STYLE):
         for name, figure in figures.draw(section):
-            path = folder / f"{prefix}{name}.png"
-            figure.savefig(path)
-            figure.savefig(path.with_suffix(".pdf"))
-            yield path
+            for kind in ("png", "pdf"):
+                with atomic_write(folder / f"{prefix}{name}.{kind}") as file:
+                    figure.savefig(file, format=kind)
+            yield folder / f"{prefix}{name}.png"
 
 
-def _lead(runs: Sequence[Run], last: int) -> str:
+def _lead(runs: Sequence[RunResult], last: int) -> str:
     counts = Counter(run.status for run in runs)
     statuses = ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
     taken = f"the mean of its last {last} evaluations" if last > 1 else "its last evaluation"

@@ -1,83 +1,114 @@
 """What became of each run in a folder."""
 
-import json
 import statistics
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from ddp_byz import tasks
 from ddp_byz.config.files import read_settings
 from ddp_byz.config.schema import Config
 from ddp_byz.errors import InputError
-from ddp_byz.runs.folder import CONFIG, METRICS, SUMMARY
-from ddp_byz.studies.plan import PLAN, Cell, read_json, read_plan
+from ddp_byz.runs.folder import CONFIG
+from ddp_byz.studies.outcome import DamagedRun, read_outcome
+from ddp_byz.studies.plan import PLAN, PlannedRun, read_plan
 
-Status = Literal["finished", "diverged", "failed", "unfinished", "missing", "not applicable"]
-CURVES = ("accuracy", "backdoor_success", "attackers_removed", "honest_removed")
+Status = Literal[
+    "finished", "diverged", "failed", "damaged", "unfinished", "missing", "not applicable"
+]
 AVERAGED = ("accuracy", "backdoor_success")
 
 
 @dataclass(frozen=True)
-class Run:
+class RunResult:
     name: str
     config: Config
     status: Status
     cause: str = ""
     summary: dict[str, Any] = field(default_factory=dict)
     curves: dict[str, dict[int, float]] = field(default_factory=dict)  # by metric, then step
+    digests: dict[str, str] = field(default_factory=dict)  # of its data and code, by setting
+    # The decisive settings. A name that stands for other data or code in other runs is marked.
+    labels: dict[str, Any] = field(default_factory=dict)
 
     @property
     def ended(self) -> bool:
         return self.status in ("finished", "diverged")
 
+    @property
+    def version(self) -> str:
+        """Of ddp_byz, when the run ended."""
+        return self.summary.get("versions", {}).get("ddp_byz", "")
 
-def read_runs(folder: Path, last: int = 1) -> list[Run]:
+
+def read_runs(folder: Path, last: int = 1) -> list[RunResult]:
     """The runs of a sweep's plan or, where there is no plan, all the runs under the folder.
 
     A finished run's accuracy and backdoor success are the means of its `last` evaluations.
+
+    Example: `{run.config.gar: run.summary["accuracy"] for run in read_runs(out) if run.ended}`.
     """
     if (folder / PLAN).exists():
-        return [_read_cell(cell, folder, last) for cell in read_plan(folder)]
-    runs = [
-        _read_run(str(path.parent.relative_to(folder)), _read_config(path), path.parent, last)
-        for path in sorted(folder.rglob(CONFIG))
-    ]
+        return _labelled([_read_planned(run, last) for run in read_plan(folder).runs])
+    runs = []
+    for path in sorted(folder.rglob(CONFIG)):
+        name, config = str(path.parent.relative_to(folder)), Config.of(**read_settings(path))
+        runs.append(_with_outcome(RunResult(name, config, "unfinished"), path.parent, last))
     if not runs:
         raise InputError(f"There are no runs in {folder}. Give the --out of a sweep or of a run.")
-    return runs
+    return _labelled(runs)
 
 
-def _read_config(path: Path) -> Config:
-    return Config.of(**read_settings(path))
+def varying(runs: Iterable[RunResult]) -> list[str]:
+    """The decisive settings in which some of the runs differ."""
+    first, *others = (run.labels for run in runs)
+    return [key for key in first if any(other[key] != first[key] for other in others)]
 
 
-def _read_cell(cell: Cell, out: Path, last: int) -> Run:
-    if cell.refusal:
-        return Run(cell.name, cell.config, "not applicable", cell.refusal)
-    if not cell.finished(out) and (cause := cell.cause_of_failure(out)):
-        return Run(cell.name, cell.config, "failed", cause)
-    return _read_run(cell.name, cell.config, cell.folder(out), last)
+def _read_planned(planned: PlannedRun, last: int) -> RunResult:
+    run = RunResult(planned.folder.name, planned.config, "missing", digests=planned.digests)
+    if planned.refusal:
+        return replace(run, status="not applicable", cause=planned.refusal)
+    if cause := planned.cause_of_failure():
+        run = replace(run, status="failed", cause=cause)
+    elif planned.folder.exists():
+        run = replace(run, status="unfinished")
+    return _with_outcome(run, planned.folder, last)
 
 
-def _read_run(name: str, config: Config, folder: Path, last: int) -> Run:
-    if not (folder / SUMMARY).exists():
-        return Run(name, config, "unfinished" if folder.exists() else "missing")
-    summary = read_json(folder / SUMMARY)
-    curves = _read_curves(folder / METRICS)
+def _with_outcome(run: RunResult, folder: Path, last: int) -> RunResult:
+    try:
+        outcome = read_outcome(folder)
+    except DamagedRun as error:
+        return replace(run, status="damaged", cause=str(error))
+    if outcome is None:
+        return run
+    summary, curves, digests = outcome
     if last > 1 and summary["status"] == "finished":
         if (count := len(curves["accuracy"])) < last:
             raise InputError(f"--last {last} is more than the {count} evaluations of {folder}.")
         for metric in filter(curves.get, AVERAGED):
             summary[metric] = statistics.fmean([*curves[metric].values()][-last:])
-    return Run(name, config, summary["status"], summary=summary, curves=curves)
+    return RunResult(
+        run.name, run.config, summary["status"], "", summary, curves, digests or run.digests
+    )
 
 
-def _read_curves(path: Path) -> dict[str, dict[int, float]]:
-    try:
-        lines = [json.loads(line) for line in path.read_bytes().splitlines()]
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read {path}. {error}") from error
-    return {
-        metric: {line["step"]: line[metric] for line in lines if line.get(metric) is not None}
-        for metric in CURVES
-    }
+def _labelled(runs: list[RunResult]) -> list[RunResult]:
+    def marks(run: RunResult) -> dict[str, str]:
+        # Where no digest was recorded, the folder is all that tells a user's datasets apart.
+        is_built_in = run.config.dataset in tasks.DATASETS
+        return run.digests or ({} if is_built_in else {"dataset": run.config.data_dir})
+
+    meanings = defaultdict(set)
+    for run in filter(lambda run: run.ended, runs):
+        for key, mark in marks(run).items():
+            meanings[key, getattr(run.config, key)].add(mark)
+    for run in runs:
+        run.labels.update(run.config.decisive())
+        for key, mark in marks(run).items():
+            if len(meanings[key, run.labels[key]]) > 1:
+                run.labels[key] += f" ({mark})"
+    return runs

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from ddp_byz.common.files import atomic_write
 from ddp_byz.errors import InputError
 
 STALL_SECONDS = 20.0
@@ -61,15 +62,16 @@ def _text(path: Path) -> str:
 
 def _fetch(url: str, path: Path, md5: str) -> None:
     print(f"Downloading {url}", file=sys.stderr)
-    part = path.with_name(f"{path.name}.part")
     try:
-        with urllib.request.urlopen(url, timeout=STALL_SECONDS) as reply, part.open("wb") as file:
+        with (
+            urllib.request.urlopen(url, timeout=STALL_SECONDS) as reply,
+            atomic_write(path) as file,
+        ):
             shutil.copyfileobj(reply, file)
-        if not is_whole(part, md5):
-            raise OSError("the file arrived cut short or changed")
-        part.replace(path)
+            file.flush()
+            if not is_whole(Path(file.name), md5):
+                raise OSError("the file arrived cut short or changed")
     except (OSError, http.client.HTTPException) as error:
-        part.unlink(missing_ok=True)
         raise InputError(
             f"Cannot download {url}: {error}. Try again, or save that file as {path}."
         ) from error

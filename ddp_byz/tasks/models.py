@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ddp_byz.common import specs
 from ddp_byz.common.ranges import Count, Fraction
 from ddp_byz.errors import InputError
+from ddp_byz.tasks.splits import MAX_CHANNELS
 
 Shape = tuple[int, ...]
 
@@ -105,6 +106,8 @@ def _image(model: str, shape: Shape, least_side: int) -> Shape:
             f"{model} needs images (channels, height, width) of at least {least_side} x "
             f"{least_side}, not inputs of shape {tuple(shape)}. Try --model mlp."
         )
+    if shape[2] <= MAX_CHANNELS < shape[0]:
+        raise InputError(f"{model} needs images with their channels first, not of shape {shape}.")
     return shape
 
 

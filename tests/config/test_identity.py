@@ -1,10 +1,15 @@
 import dataclasses
+import shutil
 import sys
 
 import pytest
 
 from ddp_byz.config.identity import BASELINE, Digests, identity
 from ddp_byz.config.schema import Config
+from ddp_byz.errors import InputError
+from ddp_byz.runs.loop import run
+from ddp_byz.tasks import load_dataset
+from tests.studies.study_parts import store, stored
 
 
 def test_every_decisive_setting_has_a_baseline():
@@ -46,3 +51,24 @@ def test_digests_follow_a_users_code_and_what_it_imports(modules):
     assert Digests().of_code(config) == before
     (modules / "limits.py").write_text("TAU = 2")
     assert Digests().of_code(config) != before
+
+
+def test_a_run_resumes_on_its_own_data_only(tmp_path):
+    def train(data_dir, steps):
+        load_dataset.cache_clear()  # as in a new process
+        settings = {"dataset": f"{stored.__module__}.stored", "model": "logistic", "steps": steps}
+        config = Config.of(**settings, data_dir=data_dir, device="cpu")
+        return run(config, tmp_path / "run", resume=True, quiet=True)["steps"]
+
+    train(store(tmp_path / "A", 0), 2)
+    assert train(store(tmp_path / "moved", 0), 4) == 4
+    for data_dir, steps in ("B", 4), ("B", 6), ("moved", 6):
+        with pytest.raises(InputError, match="gives other data"):
+            train(store(tmp_path / data_dir, 1), steps)
+
+    (tmp_path / "run" / "digests.json").unlink()  # format 1 has none
+    store(tmp_path / "moved", 0)
+    with pytest.raises(InputError, match="gives other data"):
+        train(str(tmp_path / "B"), 6)
+    shutil.rmtree(tmp_path / "moved")
+    assert train(str(tmp_path / "A"), 6) == 6

@@ -1,4 +1,4 @@
-"""A user's module: a tiny dataset, and models that fail in the two ways that a run can."""
+"""A user's module: tiny datasets, and models that fail in the two ways that a run can."""
 
 import os
 import signal
@@ -19,3 +19,16 @@ def raises():
 
 def dies():
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def stored(data_dir):
+    """The blobs, with the labels that `data_dir` holds."""
+    (inputs, _), test = blobs()
+    return (inputs, np.load(data_dir / "labels.npy")), test
+
+
+def store(folder, shift):
+    """Labels for `stored`. Unless `shift` is 0, all of them are wrong."""
+    folder.mkdir(exist_ok=True)
+    np.save(folder / "labels.npy", (np.arange(400) + shift) % 3)
+    return str(folder)

@@ -10,6 +10,7 @@ from ddp_byz.errors import InputError
 from ddp_byz.rules import RULES
 from ddp_byz.runs.loop import check
 from ddp_byz.studies.grid import read_grid
+from ddp_byz.studies.plan import make_plan
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 
@@ -54,14 +55,42 @@ def test_overrides_win_over_the_grid(grid):
     assert [(cell.config.seed, cell.config.steps) for cell in cells] == [(7, 2), (7, 2)]
 
 
-def test_names_follow_what_decides_the_result_and_nothing_else(grid):
-    [plain] = grid("lr: 0.01\nbatch_size: 8\ngrid: {gar: [trimmed_mean]}")
-    saved = (
-        "\ufeffdevice: cpu\r\nGrid:\r\n  Batch-Size: 8\r\n  lr: [1e-2]\r\n  gar: Trimmed-Mean # c"
-    )
-    assert [cell.name for cell in grid(saved)] == [plain.name]
-    assert plain.name.startswith("trimmed_mean-none-seed0-")
-    assert grid("lr: 0.02\nbatch_size: 8\ngrid: {gar: [trimmed_mean]}")[0].name != plain.name
+def test_names_follow_what_decides_the_result_and_nothing_else(grid, tmp_path):
+    def name(text):
+        [run] = make_plan(grid(f"dataset: study_parts.blobs\n{text}"), tmp_path).runs
+        return run.folder.name
+
+    plain = name("lr: 0.01\nbatch_size: 8\ngrid: {gar: [trimmed_mean]}")
+    saved = "device: cpu\r\nGrid:\r\n  Batch-Size: 8\r\n  lr: [1e-2]\r\n  gar: Trimmed-Mean # c"
+    assert name(saved) == plain
+    assert name("lr: 0.02\nbatch_size: 8\ngrid: {gar: [trimmed_mean]}") != plain
+
+
+def test_a_runs_name_is_the_same_in_every_version(grid, tmp_path):
+    """If this name changes, users' finished sweeps run again."""
+    [run] = make_plan(grid("grid: {gar: krum, attack: alie}"), tmp_path).runs
+    assert run.folder.name == "krum-alie-seed0-4074f3c43c84"
+
+
+def test_merge_keys_share_settings_among_grids(grid):
+    cells = grid("grid:\n- &first {gar: krum, seed: [0, 1]}\n- {<<: *first, gar: median}")
+    assert [(cell.config.gar, cell.config.seed) for cell in cells] == [
+        (gar, seed) for gar in ("krum", "median") for seed in (0, 1)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "runs"),
+    [
+        ("grid: {gar: [mean, krum], tolerate: [1, 2]}", 4),
+        ("grid: {attack: [none, ipm], byzantine: [0, 4]}", 4),
+        ("grid: [{workers: 4, byzantine: 1}, {workers: 12, byzantine: 4}]", 2),
+        ("mode: hierarchical\ngrid: {epochs: [1, 2]}", 2),
+        ("mode: hierarchical\ngrid: {defense: bayesian, tolerate: [10, 20]}", 2),
+    ],
+)
+def test_a_setting_may_vary_if_some_runs_heed_it(grid, text, runs):
+    assert len(grid(text)) == runs
 
 
 def test_a_broken_bound_is_not_applicable(grid):
@@ -86,7 +115,21 @@ def test_a_broken_bound_is_not_applicable(grid):
         ("grid: {gar: [mean, krun]}", "Did you mean 'krum'?"),
         ("grid: {gar: [bulyan, mean], attack: [none, alei]}", "Did you mean 'alie'?"),
         ("grid: {gar: [centered_clipping:tau=1,iterations=3]}", "Put the spec in quotes"),
-        ("grid: {device: [cpu, cuda]}", "device does not change a result"),
+        ("grid: {device: [cpu, cuda]}", "device is not a setting to compare"),
+        ("grid: {eval_every: [5, 10]}", "eval_every is not a setting to compare"),
+        ("grid: {defense: [belief, scoring]}", "--defense has no effect in flat mode"),
+        ("grid: {cohort_size: [2, 4]}", "--cohort-size has no effect in flat mode"),
+        ("steps: 5\ngrid: {epochs: [1, 2]}", "epochs has no effect while steps is set"),
+        ("grid: [{steps: 5, epochs: [1, 2]}, {epochs: 3}]", "epochs has no effect"),
+        ("byzantine: 0\ngrid: {attack: [alie, ipm]}", "attack has no effect"),
+        ("grid: {data_holders: [all, honest]}", "data_holders has no effect"),
+        ("grid: {gar: [mean, median], tolerate: [1, 2]}", "tolerate has no effect"),
+        ("grid: {byzantine: [1, 2]}", "byzantine has no effect"),
+        ("grid: {mode: hierarchical, tolerate: [1, 2]}", "tolerate has no effect"),
+        (
+            "grid: {mode: hierarchical, defense: none, detector: [vae, vae:latent=4]}",
+            "detector has no",
+        ),
         ("grid: {gar: [bulyan]}", "no run of the grid is applicable"),
         (f"grid: {{seed: &a {list(range(1, 401))}, steps: *a}}", "160,000 runs, and 100,000 is"),
     ],

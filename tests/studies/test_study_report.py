@@ -10,8 +10,8 @@ from ddp_byz import report
 from ddp_byz.config.files import dump_config
 from ddp_byz.config.schema import Config
 from ddp_byz.errors import InputError
-from ddp_byz.studies import figures, formats, sections, tables
-from ddp_byz.studies.plan import Cell, run_name, write_plan
+from ddp_byz.studies.plan import Plan, PlannedRun, write_plan
+from ddp_byz.studies.render import figures, formats, sections, tables
 from ddp_byz.studies.results import read_runs
 
 
@@ -19,17 +19,17 @@ class Study:
     """A sweep's folder with made-up results."""
 
     def __init__(self, out):
-        self.out, self.cells = out, []
+        self.out, self.runs = out, []
 
     def plan(self, refusal=None, **settings):
-        config = Config.of(**settings)
-        self.cells.append(Cell(config, run_name(config), refusal))
-        write_plan(self.cells, self.out)
-        return self.cells[-1]
+        folder = self.out / "runs" / f"run{len(self.runs)}"
+        self.runs.append(PlannedRun(Config.of(**settings), folder, refusal))
+        write_plan(Plan(self.runs), self.out)
+        return self.runs[-1]
 
     def add(self, *curve, diverged=False, summary=None, **settings):
-        cell = self.plan(**settings)
-        folder = cell.folder(self.out)
+        planned = self.plan(**settings)
+        folder = planned.folder
         folder.mkdir(parents=True)
         summary = {
             "status": "diverged" if diverged else "finished",
@@ -41,7 +41,7 @@ class Study:
         lines = [{"step": 10 * i, "accuracy": value} | counts for i, value in enumerate(curve, 1)]
         (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
         (folder / "summary.json").write_text(json.dumps(summary))
-        (folder / "config.yaml").write_text(dump_config(cell.config), encoding="utf-8")
+        (folder / "config.yaml").write_text(dump_config(planned.config), encoding="utf-8")
 
     def sections(self, last=1):
         return sections.split(read_runs(self.out, last))
@@ -95,10 +95,10 @@ def test_cells_without_a_result_say_why(study):
     study.add(0.9, gar="krum", attack="alie", seed=0)
     study.add(0.8, gar="krum", attack="mimic")
     study.plan(gar="krum", attack="alie", seed=1)
-    study.plan(gar="median", attack="alie").record_failure(study.out, "Out of\nmemory", "trace")
+    study.plan(gar="median", attack="alie").record_failure("Out of\nmemory", "trace")
     study.plan(gar="median", attack="mimic")
     study.plan("needs n >= 4f+3", gar="bulyan", attack="alie")
-    cut_short = study.plan(gar="faba", attack="alie").folder(study.out)
+    cut_short = study.plan(gar="faba", attack="alie").folder
     cut_short.mkdir()
     (cut_short / "metrics.jsonl").write_text('{"step": 10, "lo')
     [section] = study.sections()
@@ -231,7 +231,24 @@ def test_bad_folders_are_named(study, capsys):
     with pytest.raises(SystemExit, match="2"):
         report.main([str(study.out)])
     assert f"There are no runs in {study.out}" in capsys.readouterr().err
-    study.add(0.9)
-    (study.cells[0].folder(study.out) / "summary.json").write_text("{")
-    with pytest.raises(InputError, match=r"Cannot read .*summary\.json"):
-        read_runs(study.out)
+
+
+@pytest.mark.parametrize("file", ["summary.json", "metrics.jsonl"])
+@pytest.mark.parametrize("damage", ["", '{"step": 10, "acc', "{}", "[]", "null", "\0" * 50])
+def test_a_damaged_run_is_named_and_the_others_are_reported(study, file, damage):
+    study.add(0.9, seed=0)
+    study.add(0.5, seed=1)
+    (study.runs[1].folder / file).write_text(damage)
+    for folder in study.out, study.out / "runs":
+        whole, damaged = runs = read_runs(folder)
+        assert (whole.status, damaged.status) == ("finished", "damaged")
+        assert str(study.runs[1].folder / file) in damaged.cause
+        assert tables.accuracy(*sections.split(runs)).rows == [["mean", "90.0*"]]
+
+
+def test_a_mean_over_versions_is_marked(study):
+    for seed, version in enumerate(["0.1.1", "0.2.0"]):
+        study.add(0.9, seed=seed, summary={"versions": {"ddp_byz": version}})
+    table = tables.accuracy(*study.sections())
+    assert table.rows == [["mean", "90.0 ± 0.0‡"]]
+    assert "different versions" in table.legend[0]

@@ -103,7 +103,9 @@ def test_a_failure_is_shared_and_leaves_no_half_file(server, tmp_path, monkeypat
     [message] = set(map(str, errors))
     assert cause in message and server.url + IDX_FILES[0] in message
     assert server.requests == [IDX_FILES[0]]
-    assert not [path for path in (tmp_path / "data").rglob("*") if path.suffix in (".gz", ".part")]
+    assert not [
+        path for path in (tmp_path / "data").rglob("*") if path.suffix in (".gz", ".partial")
+    ]
 
     server.fault, server.delay = None, 0
     assert load_dataset("fashion_mnist", tmp_path / "data").classes == 3

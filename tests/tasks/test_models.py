@@ -77,6 +77,7 @@ def test_batched_gradients_equal_a_loop(spec):
         ("cnn", (784,), r"needs images.*\(784,\)"),
         ("cnn", (1, 5, 28), "at least 6 x 6"),
         ("resnet18", (784,), "needs images"),
+        ("resnet18", (32, 32, 3), "channels first"),
         ("squeezenet1_1", (2, 8, 8), "1 or 3 channels"),
         ("resnet5O", MNIST, "Did you mean 'resnet50'"),
         ("collections.Counter", MNIST, "must be an nn.Module, not a Counter"),

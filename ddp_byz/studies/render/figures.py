@@ -13,7 +13,7 @@ from matplotlib.colors import SymLogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ddp_byz.studies.sections import CLEAN, Repeats, Section, legend
+from ddp_byz.studies.render.sections import CLEAN, Repeats, Section, legend
 
 STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a name may hold a $

@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ddp_byz.config.schema import HIERARCHICAL_ONLY
-from ddp_byz.studies.plan import varying
-from ddp_byz.studies.results import Run
-from ddp_byz.studies.sections import CLEAN, INCOMPLETE, Repeats, Section, legend
+from ddp_byz.studies.render.sections import CLEAN, INCOMPLETE, Repeats, Section, legend
+from ddp_byz.studies.results import RunResult, varying
 
 
 @dataclass(frozen=True)
@@ -74,13 +73,13 @@ def worst_cases(section: Section) -> Table:
     return Table(title, header, rows).without_blank_columns()
 
 
-def removals(runs: Sequence[Run]) -> Table:
+def removals(runs: Sequence[RunResult]) -> Table:
     """All hierarchical runs, a row for each combination of their settings."""
-    keys = varying(run.config for run in runs)
+    keys = varying(runs)
     keys = [key for key in keys if key not in ("attack", "defense", "seed")] + ["attack", "defense"]
     groups: dict[tuple[str, ...], Repeats] = defaultdict(Repeats)
     for run in runs:
-        groups[tuple(str(getattr(run.config, key)) for key in keys)].runs.append(run)
+        groups[tuple(str(run.labels[key]) for key in keys)].runs.append(run)
     # Like rows go together, even if they come from different grids.
     columns = [list(dict.fromkeys(column)) for column in zip(*groups, strict=True)]
     order = sorted(groups, key=lambda labels: list(map(list.index, columns, labels)))
@@ -91,18 +90,18 @@ def removals(runs: Sequence[Run]) -> Table:
     return Table(title, header, rows, labels=len(keys)).without_blank_columns()
 
 
-def problems(runs: Sequence[Run]) -> Table:
+def problems(runs: Sequence[RunResult]) -> Table:
     """The runs that did not finish, counted by their cause."""
     counts = Counter((run.status, run.cause) for run in runs if run.status != "finished")
     rows = [[status, cause, str(count)] for (status, cause), count in sorted(counts.items())]
     return Table("Runs that did not finish", ["status", "cause", "runs"], rows, labels=2)
 
 
-def settings(runs: Sequence[Run]) -> Table:
+def settings(runs: Sequence[RunResult]) -> Table:
     """The values that the runs were made with."""
     values = defaultdict[str, dict[str, None]](dict)
     for run in runs:
-        for key, value in run.config.decisive().items():
+        for key, value in run.labels.items():
             if value is not None and (run.config.mode != "flat" or key not in HIERARCHICAL_ONLY):
                 values[key][str(value)] = None
     rows = [[key, "; ".join(taken)] for key, taken in values.items()]

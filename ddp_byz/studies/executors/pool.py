@@ -11,13 +11,11 @@ import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Pipe, wait
-from pathlib import Path
 
-import numba
 import torch
 
 from ddp_byz.errors import InputError
-from ddp_byz.studies.plan import Cell
+from ddp_byz.studies.plan import PlannedRun
 
 # One small model leaves a GPU idle between its kernels.
 JOBS_PER_GPU = 4
@@ -25,7 +23,7 @@ SECONDS_TO_SAVE = 60
 
 
 class Runner:
-    """The sweep's end of a process that runs `ddp_byz.studies.runner`."""
+    """The sweep's end of a process that runs `ddp_byz.studies.executors.runner`."""
 
     def __init__(self, gpu: int | None, threads: int) -> None:
         self.gpu = gpu
@@ -34,53 +32,52 @@ class Runner:
         environment["PYTHONPATH"] = os.pathsep.join(sys.path)
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "ddp_byz.studies.runner", str(theirs.fileno())],
+                [sys.executable, "-m", "ddp_byz.studies.executors.runner", str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 env=environment,
                 pass_fds=[theirs.fileno()],
                 process_group=0,  # Ctrl-C reaches the sweep alone, which passes on one SIGTERM
             )
 
-    def start(self, cell: Cell, out: Path, keep: bool) -> None:
-        self.cell = cell
+    def start(self, run: PlannedRun, keep: bool) -> None:
+        self.run = run
         with contextlib.suppress(ConnectionError):  # `collect` reports a death
-            self.pipe.send((cell, out, self.gpu, keep))
+            self.pipe.send((run, self.gpu, keep))
 
-    def collect(self, out: Path) -> bool:
+    def collect(self) -> bool:
         """Take the answer for the run, and say whether the process is fit for another."""
         try:
             self.pipe.recv()
         except (EOFError, ConnectionError):
             code = self.process.wait()
             cause = signal.strsignal(-code) if code < 0 else f"exit code {code}"
-            self.cell.record_failure(out, f"The run's process died: {cause}.")
+            self.run.record_failure(f"The run's process died: {cause}.")
             return False
         # An error can leave a CUDA context unusable.
-        return self.gpu is None or self.cell.finished(out)
+        return self.gpu is None or self.run.is_done()
 
 
 def run_here(
-    cells: Sequence[Cell],
-    out: Path,
+    runs: Sequence[PlannedRun],
     *,
     jobs: int | None = None,
     keep: bool = False,
-    on_end: Callable[[Cell], None] = lambda cell: None,
+    on_end: Callable[[PlannedRun], None] = lambda run: None,
 ) -> None:
-    """Run the cells, `jobs` at a time. On an interrupt, those under way are saved."""
-    # The cores that this process may use, which under Slurm are fewer than the machine has.
-    cores = numba.config.NUMBA_DEFAULT_NUM_THREADS  # type: ignore[attr-defined]
-    devices = {cell.config.device for cell in cells}
+    """Make the runs, `jobs` at a time. On an interrupt, those under way are saved."""
+    # Under Slurm this process may use fewer cores than the machine has.
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    devices = {run.config.device for run in runs}
     gpus = 0 if devices == {"cpu"} else torch.cuda.device_count()
     if "cuda" in devices and not gpus:
         raise InputError("The grid asks for cuda, but torch finds no GPU. Add --set device=cpu.")
-    jobs = min(jobs or min(cores, JOBS_PER_GPU * gpus or cores), len(cells))
-    waiting = deque(cells)
+    jobs = min(jobs or min(cores, JOBS_PER_GPU * gpus or cores), len(runs))
+    waiting = deque(runs)
     busy: list[Runner] = []
 
     def add_runner(gpu: int | None) -> None:
         busy.append(Runner(gpu, threads=max(1, cores // jobs)))
-        busy[-1].start(waiting.popleft(), out, keep)
+        busy[-1].start(waiting.popleft(), keep)
 
     try:
         for job in range(jobs):
@@ -88,10 +85,10 @@ def run_here(
         while busy:
             ready = wait([runner.pipe for runner in busy])
             runner = next(runner for runner in busy if runner.pipe in ready)
-            fit = runner.collect(out)
-            on_end(runner.cell)
+            fit = runner.collect()
+            on_end(runner.run)
             if fit and waiting:
-                runner.start(waiting.popleft(), out, keep)
+                runner.start(waiting.popleft(), keep)
                 continue
             _stop([runner])
             busy.remove(runner)

@@ -1,10 +1,10 @@
 """Tables in the terminal, Markdown, LaTeX, HTML and CSV. In each, a name stays text."""
 
 import csv
+import io
 import re
 from collections.abc import Sequence
 from html import escape
-from pathlib import Path
 from typing import Any
 
 import rich.box
@@ -12,8 +12,8 @@ import rich.table
 from rich.console import Console
 from rich.text import Text
 
-from ddp_byz.studies.results import Run
-from ddp_byz.studies.tables import Table
+from ddp_byz.studies.render.tables import Table
+from ddp_byz.studies.results import RunResult
 
 # The characters that fit across a page.
 MARKDOWN_WIDTH, LATEX_WIDTH = 150, 110
@@ -23,7 +23,7 @@ _LATEX = str.maketrans(
     | {char: f"{{{char}}}" for char in "[]*"}  # after \\, these would start its argument
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
-    | {"±": r"$\pm$", "†": r"\dag{}"}
+    | {"±": r"$\pm$", "†": r"\dag{}", "‡": r"\ddag{}"}
 )
 
 
@@ -90,11 +90,12 @@ def html(table: Table) -> str:
     )
 
 
-def write_csv(runs: Sequence[Run], path: Path) -> None:
+def as_csv(runs: Sequence[RunResult]) -> str:
     """A row a run: its status, its settings and the single values of its summary."""
     rows = [
-        {"run": run.name, "status": run.status, "cause": run.cause}
+        {"run": run.name, "status": run.status, "cause": run.cause, "version": run.version}
         | vars(run.config)
+        | run.labels
         | {
             "steps_run" if key == "steps" else key: value
             for key, value in run.summary.items()
@@ -102,10 +103,11 @@ def write_csv(runs: Sequence[Run], path: Path) -> None:
         }
         for run in runs
     ]
-    with path.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.DictWriter(file, list(dict.fromkeys(key for row in rows for key in row)))
-        writer.writeheader()
-        writer.writerows({key: _inert(value) for key, value in row.items()} for row in rows)
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)))
+    writer.writeheader()
+    writer.writerows({key: _inert(value) for key, value in row.items()} for row in rows)
+    return text.getvalue()
 
 
 def _inert(value: Any) -> Any:

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from html import escape
 from pathlib import Path
 
-from ddp_byz.studies import formats
-from ddp_byz.studies.tables import Table
+from ddp_byz.studies.render import formats
+from ddp_byz.studies.render.tables import Table
 
 STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2126; background: white;
@@ -29,7 +29,7 @@ tbody tr:hover td { background: #fff3c9; }
 """
 
 
-def render(title: str, lead: str, chapters: Mapping[str, Sequence[Table | Path]]) -> str:
+def html_page(title: str, lead: str, chapters: Mapping[str, Sequence[Table | Path]]) -> str:
     """Each chapter holds tables, and the paths of PNG files to embed."""
     links, body = [], []
     for number, (heading, parts) in enumerate(chapters.items()):

@@ -5,14 +5,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ddp_byz.studies.plan import varying
-from ddp_byz.studies.results import Run
+from ddp_byz.studies.results import RunResult, varying
 
 CLEAN = "none"
-DIVERGED, INCOMPLETE = "†", "*"
+DIVERGED, MIXED, INCOMPLETE = "†", "‡", "*"
 MARKS = {
     DIVERGED: "includes diverged runs, which count as accuracy 0",
-    INCOMPLETE: "incomplete: some runs failed, are unfinished or were not made",
+    MIXED: "its runs were made by different versions of ddp_byz",
+    INCOMPLETE: "incomplete: some runs failed, are damaged or unfinished, or were not made",
     "n/a": "not applicable: the settings break a bound of the rule or the attack",
 }
 
@@ -27,11 +27,12 @@ def legend(texts: Sequence[str]) -> list[str]:
 class Repeats:
     """Runs that differ in their seed alone."""
 
-    runs: list[Run] = field(default_factory=list)
+    runs: list[RunResult] = field(default_factory=list)
 
     @property
-    def ended(self) -> list[Run]:
-        return [run for run in self.runs if run.ended]
+    def ended(self) -> list[RunResult]:
+        """One for each seed, since a run that was made twice is not a second sample."""
+        return list({run.config.seed: run for run in self.runs if run.ended}.values())
 
     @property
     def applicable(self) -> bool:
@@ -39,7 +40,7 @@ class Repeats:
 
     @property
     def complete(self) -> bool:
-        return 0 < len(self.ended) == len(self.runs)
+        return 0 < len(self.ended) == len({run.config.seed for run in self.runs})
 
     @property
     def accuracy(self) -> float:
@@ -48,8 +49,9 @@ class Repeats:
 
     @property
     def marks(self) -> str:
-        diverged = any(run.status == "diverged" for run in self.runs)
-        return DIVERGED * diverged + INCOMPLETE * (not self.complete)
+        diverged = any(run.status == "diverged" for run in self.ended)
+        mixed = len({run.version for run in self.ended}) > 1
+        return DIVERGED * diverged + MIXED * mixed + INCOMPLETE * (not self.complete)
 
     @property
     def absence(self) -> str:
@@ -81,20 +83,20 @@ class Repeats:
 class Section:
     """Runs that share all settings but the rule, the defence, the attack and the seed."""
 
-    def __init__(self, title: str, runs: Sequence[Run]) -> None:
+    def __init__(self, title: str, runs: Sequence[RunResult]) -> None:
         self.title, self.runs = title, runs
         self.hierarchical = runs[0].config.mode == "hierarchical"
-        keys = [key for key in varying(run.config for run in runs) if key in ("gar", "defense")]
+        keys = [key for key in varying(runs) if key in ("gar", "defense")]
         keys = keys or ["defense" if self.hierarchical else "gar"]
         self.heading = " / ".join(keys).replace("gar", "rule")
-        attacks = dict.fromkeys(run.config.attack for run in runs)
+        attacks = dict.fromkeys(run.labels["attack"] for run in runs)
         self.attacks = sorted(attacks, key=lambda attack: attack != CLEAN)
         self.rows: dict[str, dict[str, Repeats]] = {}
         for run in runs:
-            name = " / ".join(getattr(run.config, key) for key in keys)
+            name = " / ".join(run.labels[key] for key in keys)
             if name not in self.rows:
                 self.rows[name] = {attack: Repeats() for attack in (CLEAN, *self.attacks)}
-            self.rows[name][run.config.attack].runs.append(run)
+            self.rows[name][run.labels["attack"]].runs.append(run)
 
     def titled(self, subject: str) -> str:
         return f"{subject}: {self.title}" if self.title else subject
@@ -124,11 +126,11 @@ class Section:
         return sorted(self.rows, key=worst_case, reverse=True)
 
 
-def split(runs: Sequence[Run]) -> list[Section]:
+def split(runs: Sequence[RunResult]) -> list[Section]:
     """One section for each combination of the other settings, so that no mean mixes them."""
-    keys = varying(run.config for run in runs)
+    keys = varying(runs)
     keys = [key for key in keys if key not in ("gar", "defense", "attack", "seed")]
     groups = defaultdict(list)
     for run in runs:
-        groups[", ".join(f"{key} {getattr(run.config, key)}" for key in keys)].append(run)
+        groups[", ".join(f"{key} {run.labels[key]}" for key in keys)].append(run)
     return [Section(title, group) for title, group in groups.items()]

@@ -4,14 +4,14 @@ import contextlib
 import sys
 import traceback
 from multiprocessing.connection import Connection
-from pathlib import Path
 
 import torch
 
+from ddp_byz.config.identity import Digests
 from ddp_byz.errors import InputError, Stopped
 from ddp_byz.runs.folder import CALIBRATION, CHECKPOINT
 from ddp_byz.runs.loop import run
-from ddp_byz.studies.plan import Cell
+from ddp_byz.studies.plan import PlannedRun
 
 BULKY = (CHECKPOINT, CALIBRATION, "events.out.tfevents.*")
 
@@ -24,19 +24,21 @@ def serve(pipe: Connection) -> None:
             pipe.send(None)
 
 
-def attempt(cell: Cell, out: Path, gpu: int | None, keep: bool) -> None:
+def attempt(planned: PlannedRun, gpu: int | None, keep: bool) -> None:
     try:
-        if gpu is not None and cell.config.device != "cpu":
+        if not Digests().of_code(planned.config).items() <= planned.digests.items():
+            raise InputError("Its code was edited after the sweep began. Sweep again.")
+        if gpu is not None and planned.config.device != "cpu":
             torch.cuda.set_device(gpu)
-        run(cell.config, cell.folder(out), resume=True, quiet=True, keep_last_finite=keep)
+        run(planned.config, planned.folder, resume=True, quiet=True, keep_last_finite=keep)
     except Stopped:
         raise
     except Exception as error:  # a user's rule or model can fail in any way
         kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
-        cell.record_failure(out, f"{kind}{error}", traceback.format_exc())
+        planned.record_failure(f"{kind}{error}", traceback.format_exc())
         return
     for pattern in () if keep else BULKY:
-        for path in cell.folder(out).glob(pattern):
+        for path in planned.folder.glob(pattern):
             path.unlink()
 
 

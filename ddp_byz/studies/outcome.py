@@ -1,0 +1,52 @@
+"""What a run that has ended left in its folder."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ddp_byz.errors import InputError
+from ddp_byz.runs.digests import read_digests
+from ddp_byz.runs.folder import METRICS, SUMMARY
+
+CURVES = ("accuracy", "backdoor_success", "attackers_removed", "honest_removed")
+
+
+class DamagedRun(InputError):
+    """A run has ended, but its result cannot be read."""
+
+
+class Outcome(NamedTuple):
+    summary: dict[str, Any]
+    curves: dict[str, dict[int, float]]  # by metric, then step
+    digests: dict[str, str]
+
+
+def read_outcome(folder: Path) -> Outcome | None:
+    """None, if the run has not ended."""
+    if not (folder / SUMMARY).exists():
+        return None
+    try:
+        summary = json.loads((folder / SUMMARY).read_bytes())
+        is_whole = summary["status"] in ("finished", "diverged") and summary["accuracy"] >= 0
+        last_step = summary["steps"]
+    except (OSError, ValueError, KeyError, TypeError):
+        is_whole = False
+    if not is_whole:
+        raise DamagedRun(f"{folder / SUMMARY} is empty or damaged.")
+    try:
+        lines = [json.loads(line) for line in (folder / METRICS).read_bytes().splitlines()]
+        by_step = {line["step"]: line for line in lines}
+    except (OSError, ValueError, KeyError, TypeError):
+        by_step = {}
+    if last_step not in by_step:
+        raise DamagedRun(f"{folder / METRICS} is missing, cut short or damaged.")
+    curves = {
+        metric: {
+            step: line[metric] for step, line in by_step.items() if line.get(metric) is not None
+        }
+        for metric in CURVES
+    }
+    try:
+        return Outcome(summary, curves, read_digests(folder))
+    except InputError as error:
+        raise DamagedRun(error) from error
