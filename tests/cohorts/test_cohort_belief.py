@@ -52,6 +52,13 @@ def test_reversed_updates_are_traced_to_their_senders():
     assert play(100, 0, (4, 4), 60, reverse=True)[0] == []
 
 
+def test_reversers_gain_nothing_by_waiting():
+    early, late = (
+        play(100, 30, (4, 4), 15 + start, start=start, reverse=True) for start in (0, 30)
+    )
+    assert len(late[0]) >= len(early[0]) - 1 >= 26 and max(late[0]) < 30
+
+
 @pytest.mark.parametrize("reverse", [False, True])
 def test_no_one_is_removed_when_most_look_guilty(reverse):
     assert play(20, 16, (2, 2), 20, reverse=reverse)[0] == []

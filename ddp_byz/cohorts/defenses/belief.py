@@ -11,6 +11,7 @@ from ddp_byz.cohorts.rounds import Findings
 from ddp_byz.common.ranges import Range
 
 MAJORITY = 0.5  # if more clients than this look guilty, the detector is the likelier fault
+CALM = 0.7  # a round's mean alignment below this shows that an attack is on
 
 
 class Belief(Defense):
@@ -34,6 +35,7 @@ class Belief(Defense):
         self.members = np.zeros((0, 0), dtype=int)
         self.rounds = np.zeros(0, dtype=int)
         self.excess = self.alignment = np.zeros(0)
+        self.calm = np.array(CALM)  # saved, so that a run resumes with the value that it had
 
     def flag(self, findings: Findings) -> np.ndarray:
         return (findings.excess > 1) | findings.misaligned
@@ -83,6 +85,10 @@ class Belief(Defense):
         usable = np.isfinite(self.alignment)
         if not usable[self.rounds == self.rounds[-1]].any():
             return np.full(len(self.names), -np.inf), {}
+        # As with losses, leave out the quiet before an attack, if one shows in a round's mean.
+        rounds = self.rounds[usable]
+        shortfalls = np.bincount(rounds - rounds[0], self.calm - self.alignment[usable])
+        usable &= self.rounds >= rounds[0] + np.argmax(shortfalls > 0)
         members, numbers = self._numbered(usable)
         log_odds, own = regression.log_odds(members, self.alignment[usable])
         log_odds = np.append(log_odds, -np.inf)[numbers]
@@ -103,7 +109,7 @@ class Belief(Defense):
         return number(members), number(self.names)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
+        super().load_state_dict({"calm": -math.inf} | state)  # format 1 left no round out
         if not self.members.size:  # an empty list has lost its second dimension
             self.members = self.members.reshape(0, 0)
 
