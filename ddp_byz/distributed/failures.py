@@ -14,14 +14,11 @@ import torch.distributed as dist
 from ddp_byz.common.files import atomic_write
 from ddp_byz.errors import InputError, Stopped
 
+FAILED = "failed"  # the store has this key once a rank has told of a failure
 GRACE_SECONDS = 20
 # torchrun ends its report with the earliest failure, by whole seconds, and dates a rank that it
 # finds dead to that moment. So a cause is dated a little earlier, and a consequence later.
-CAUSE, CONSEQUENCE = -1, 5
-
-
-class Reported(SystemExit):
-    """The failure has been told, and the process ends."""
+CAUSE_DELAY, CONSEQUENCE_DELAY = -1, 5
 
 
 @contextmanager
@@ -33,51 +30,45 @@ def one_voice(store: dist.Store | None = None) -> Iterator[None]:
     """
     try:
         yield
-    except (Exception, SystemExit) as error:
-        if "TORCHELASTIC_ERROR_FILE" not in os.environ or isinstance(error, Reported):
+    except Exception as error:
+        if "TORCHELASTIC_ERROR_FILE" not in os.environ:
             raise
-        if isinstance(error, SystemExit) and not error.code:
-            raise
-        cause, is_known = _describe(error)
-        speaks = os.environ["LOCAL_RANK"] == "0"
-        if isinstance(error, Stopped):
-            pass
-        elif store is None:
-            time.sleep(0 if speaks else GRACE_SECONDS)
-            speaks = True
+        rank, is_first = f"Rank {os.environ['RANK']}", os.environ["LOCAL_RANK"] == "0"
+        time.sleep(0 if store or is_first else GRACE_SECONDS)
+        if isinstance(error, Stopped):  # on every rank, and perhaps because the store is gone
+            _report(str(error), is_cause=True, speaks=is_first)
+        elif isinstance(error, InputError):
+            tell(str(error), store, is_cause=True)
+        # Gloo's errors have no class of their own.
+        elif isinstance(error, dist.DistError) or "gloo/transport" in str(error):
+            detail = str(error).partition("\n")[0].rpartition("] ")[2].partition(". ")[0]
+            tell(f"{rank} lost touch with another rank: {detail}", store)
         else:
-            cause, is_known, speaks = _agree(store, cause, is_known)
-        if speaks:
-            print(cause, file=sys.stderr, flush=True)
-        brief = cause if speaks else cause.splitlines()[-1]
-        tell_torchrun(brief, CAUSE if speaks and is_known else CONSEQUENCE)
-        raise Reported(getattr(error, "exit_code", 1)) from None
+            tell(f"{rank} failed. {traceback.format_exc().rstrip()}", store, is_cause=True)
+        raise SystemExit(getattr(error, "exit_code", 1)) from None
 
 
-def _describe(error: BaseException) -> tuple[str, bool]:
-    """What to tell the user, and whether it is a cause rather than the trace of another rank's."""
-    rank = os.environ["RANK"]
-    if isinstance(error, InputError | Stopped):
-        return str(error), True
-    # Gloo's errors have no class of their own.
-    if isinstance(error, dist.DistError) or "gloo/transport" in str(error):
-        detail = str(error).partition("\n")[0].rpartition("] ")[2].partition(". ")[0]
-        return f"Rank {rank} lost touch with another rank: {detail}", False
-    return f"Rank {rank} failed. {''.join(traceback.format_exception(error)).rstrip()}", True
-
-
-def _agree(store: dist.Store, cause: str, is_known: bool) -> tuple[str, bool, bool]:
-    """The first cause that any rank has posted, if there is one, and whether this rank tells it."""
+def tell(message: str, store: dist.Store | None = None, is_cause: bool = False) -> None:
+    """Report the first cause that any rank has posted in `store`, or else `message`."""
+    speaks = True
     with suppress(dist.DistError):  # the store's machine may be the one that is gone
-        if is_known or store.check(["cause"]):
-            cause, is_known = store.compare_set("cause", "", cause).decode(), True
-        return cause, is_known, store.add(f"told/{os.environ['GROUP_RANK']}/{is_known}", 1) == 1
-    return cause, is_known, True
+        if store and (is_cause or store.check(["cause"])):
+            message, is_cause = store.compare_set("cause", "", message).decode(), True
+        speaks = not store or store.add(f"told/{os.environ.get('GROUP_RANK')}/{is_cause}", 1) == 1
+    _report(message, is_cause, speaks)
+    with suppress(dist.DistError):
+        if store:
+            store.set(FAILED, "")
 
 
-def tell_torchrun(message: str, delay: int) -> None:
-    """Put `message` in torchrun's report, as a failure that happened `delay` seconds from now."""
+def _report(message: str, is_cause: bool, speaks: bool) -> None:
+    """Put `message` in torchrun's report. The rank that `speaks` also prints it."""
+    delay = CAUSE_DELAY if is_cause and speaks else CONSEQUENCE_DELAY
+    text = message if speaks else message.splitlines()[-1]
+    details = {"py_callstack": text, "timestamp": str(int(time.time()) + delay)}
+    if speaks:
+        with suppress(OSError):  # the terminal may be gone
+            print(message, file=sys.stderr, flush=True)
     if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
-        details = {"py_callstack": message, "timestamp": str(int(time.time()) + delay)}
         with suppress(OSError), atomic_write(Path(path)) as file:  # the disk may be full
             file.write(json.dumps({"message": {"message": "", "extraInfo": details}}).encode())

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from ddp_byz.distributed.failures import one_voice
 from ddp_byz.distributed.ranks import Ranks
+from ddp_byz.distributed.watchdog import Watchdog
 from ddp_byz.errors import InputError
 
 
@@ -38,32 +39,44 @@ def local_ranks() -> range:
 def joined(device_choice: str, timeout: float) -> Iterator[Ranks]:
     """The job's ranks, for the length of the block. Without torchrun, this process alone.
 
-    They talk over NCCL if every rank has a GPU of its own, and else over gloo.
+    A rank that waits for another for `timeout` seconds ends, also while they are joining.
     """
     device = pick_device(device_choice)
     if "RANK" not in os.environ:
         yield Ranks(device)
         return
-    wait = timedelta(seconds=timeout)
-    store, rank, size = next(dist.rendezvous("env://", timeout=max(wait, timedelta(minutes=5))))
-    store = dist.PrefixStore(_name_this_start(store, rank, size), store)
-    with one_voice(store):
-        has_own_gpu = device.type == "cuda" and len(local_ranks()) <= torch.cuda.device_count()
-        store.set(f"own_gpu/{rank}", str(has_own_gpu))
-        use_nccl = all(store.get(f"own_gpu/{other}") == b"True" for other in range(size))
-        dist.init_process_group(
-            "nccl" if use_nccl else "gloo",
-            store=store,
-            rank=rank,
-            world_size=size,
-            timeout=wait,
-            device_id=device if use_nccl else None,
-        )
-        yield Ranks(device, dist.group.WORLD)
-        # Gloo's threads need the GIL to let go of the last tensors, and abort if Python has ended.
-        dist.barrier()
-    gc.collect()
-    dist.destroy_process_group()
+    watchdog, wait = Watchdog(timeout), timedelta(seconds=timeout)
+    with watchdog.counting():
+        # The store waits longer, since the watchdog's message is the clearer one.
+        store, rank, size = next(dist.rendezvous("env://", timeout=2 * wait))
+        store = dist.PrefixStore(_name_this_start(store, rank, size), store)
+        with one_voice(store):
+            gpu = torch.cuda.get_device_properties(device).uuid if device.type == "cuda" else ""
+            backend = choose_backend(store, rank, size, str(gpu))
+            dist.init_process_group(
+                backend,
+                store=store,
+                rank=rank,
+                world_size=size,
+                timeout=wait,
+                device_id=device if backend == "nccl" else None,
+            )
+            with watchdog.roll_calls(store, size):
+                yield Ranks(device, dist.group.WORLD)
+                # Gloo's threads need the GIL to free their tensors, and abort if Python has ended.
+                dist.barrier()
+        gc.collect()
+        dist.destroy_process_group()
+
+
+def choose_backend(store: dist.Store, rank: int, size: int, gpu: str) -> str:
+    """NCCL if every rank has a GPU of its own, else gloo. `gpu` is this rank's UUID, or empty.
+
+    Counting GPUs would not do: ranks may each be shown another one, or all the same.
+    """
+    store.set(f"gpu/{rank}", gpu)
+    gpus = {store.get(f"gpu/{other}") for other in range(size)} - {b""}
+    return "nccl" if len(gpus) == size else "gloo"
 
 
 def _name_this_start(store: dist.Store, rank: int, size: int) -> str:

@@ -1,6 +1,5 @@
 """The command itself, under torchrun. Two torchruns on the loopback address are two machines."""
 
-import json
 import os
 import signal
 import socket
@@ -13,7 +12,7 @@ import psutil
 import pytest
 import torch
 
-from tests.runs.faults import MODEL, SCHEDULE, fault
+from tests.runs.faults import MODEL, SCHEDULE, TIMEOUT, fault, faults
 from tests.training.toys import flags, metrics_in, model_in, train
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
@@ -27,9 +26,9 @@ def start(tmp_path):
     """Starts a command in the test's folder. What a failed test leaves running is killed."""
     jobs = []
 
-    def start(*command, **variables):
+    def start(*command, output=subprocess.PIPE, **variables):
         variables |= {"PYTHONPATH": os.pathsep.join(sys.path), "DDP_BYZ_ENV": sys.prefix}
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        pipes = {"stdout": output, "stderr": subprocess.STDOUT, "text": True}
         jobs.append(psutil.Popen(command, cwd=tmp_path, env=os.environ | variables, **pipes))
         return jobs[-1]
 
@@ -80,7 +79,7 @@ def test_a_rank_killed_on_one_of_two_machines_rejoins(start, tmp_path):
     """Only one machine counts the restart after the first kill, and both count the second."""
     settings = {"schedule": SCHEDULE, "checkpoint_every": 5}
     command = MULTI_NODE, "2", f"127.0.0.1:{free_port()}", *flags(**settings)
-    variables = fault("SIGKILL", tmp_path, "import,8", rank=1)
+    variables = faults(tmp_path, ("SIGKILL", "import", 1), ("SIGKILL", 8, 1))
     variables |= {"NPROC": "1", "PET_MAX_RESTARTS": "2"}
     jobs = [start(*command, **variables) for _ in range(2)]
     output = "".join(job.communicate(timeout=240)[0] for job in jobs)
@@ -92,21 +91,68 @@ def test_a_rank_killed_on_one_of_two_machines_rejoins(start, tmp_path):
     assert metrics_in(folder) == metrics_in(tmp_path / "whole")
 
 
-def test_a_hung_rank_ends_the_job(start, tmp_path):
-    arguments = flags(schedule=SCHEDULE, timeout=8)
-    job = start(*ONE_MACHINE, *TRAIN, *arguments, **fault("hang", tmp_path))
-    wait_until((tmp_path / "past-8").exists)
-    wait_until(lambda: len(job.children()) < 2)
-    for rank in job.children():  # torchrun would, 30 s later
-        rank.kill()
-    assert "Timed out" in job.communicate(timeout=60)[0] and job.returncode != 0
+def output_of_failed(job):
+    """The job must have ended by itself. torchrun kills ranks that outlast SIGTERM by 30 s."""
+    output = job.communicate(timeout=120)[0]
+    assert job.returncode != 0 and "forcefully exiting" not in output, output
+    return output
+
+
+def test_a_rank_that_never_joins_ends_the_job(start, tmp_path):
+    job = start(
+        *ONE_MACHINE, *TRAIN, *flags(model=MODEL, timeout=1), **fault("hang", tmp_path, "import")
+    )
+    assert "Rank 1 waited 1 s (--timeout) for a rank that is silent" in output_of_failed(job)
+
+
+def test_a_hung_rank_ends_the_job_but_a_long_step_does_not(start, tmp_path):
+    planned = faults(tmp_path, ("dawdle", 4, 0), ("dawdle", 4, 1), ("hang", 8, 0))
+    job = start(
+        *ONE_MACHINE, *TRAIN, *flags(schedule=SCHEDULE, timeout=TIMEOUT, out="run"), **planned
+    )
+    output = output_of_failed(job)
+    assert "Rank 1 lost touch with another rank: Timed out" in output
+    assert "Rank 0 was still busy when the job failed" in output
+    assert metrics_in(tmp_path / "run")[-1]["step"] == 7
+
+
+def test_a_blocked_rank_does_not_outlive_its_dead_peer(start, tmp_path):
+    """Under NCCL, the death of a peer raises no error in a rank that waits for its stream."""
+    planned = faults(tmp_path, ("hang", 8, 0), ("SIGKILL", 8, 1))
+    job = start(*ONE_MACHINE, *TRAIN, *flags(schedule=SCHEDULE, timeout=TIMEOUT), **planned)
+    output = output_of_failed(job)
+    assert f"Rank 0 waited {TIMEOUT} s (--timeout)" in output and "SIGKILL" in root_cause(output)
+
+
+ENDLESS = flags(steps=10**6, checkpoint_every=10**6, out="run")
+
+
+def wait_for_steps(folder):
+    lines = folder / "metrics.jsonl"
+    wait_until(lambda: lines.exists() and lines.stat().st_size)
+
+
+def assert_saved_at_last_step(folder):
+    saved = torch.load(folder / "checkpoint.pt", weights_only=True)["progress"]["step"]
+    assert metrics_in(folder)[-1]["step"] == saved
 
 
 def test_ranks_save_and_stop_when_torchrun_is_killed(start, tmp_path):
-    job = start(*ONE_MACHINE, *TRAIN, *flags(steps=10**6, checkpoint_every=10**6, out="run"))
-    lines = tmp_path / "run/metrics.jsonl"
-    wait_until(lambda: lines.exists() and lines.stat().st_size)
+    job = start(*ONE_MACHINE, *TRAIN, *ENDLESS)
+    wait_for_steps(tmp_path / "run")
     job.send_signal(signal.SIGKILL)
     assert job.communicate(timeout=60)[0].count("Saved after step") == 1
-    saved = torch.load(tmp_path / "run/checkpoint.pt", weights_only=True)["progress"]["step"]
-    assert json.loads(lines.read_text().splitlines()[-1])["step"] == saved
+    assert_saved_at_last_step(tmp_path / "run")
+
+
+def test_ranks_save_when_their_terminal_closes(start, tmp_path):
+    """The job gets SIGHUP, and whatever it writes to the terminal from then on fails."""
+    window, terminal = os.openpty()
+    job = start(*ONE_MACHINE, *TRAIN, *ENDLESS, output=terminal)
+    wait_for_steps(tmp_path / "run")
+    ranks = job.children()
+    os.close(terminal)
+    os.close(window)
+    job.send_signal(signal.SIGHUP)
+    assert not psutil.wait_procs([job, *ranks], timeout=60)[1]
+    assert_saved_at_last_step(tmp_path / "run")
