@@ -11,7 +11,7 @@ from typing import Any
 
 from ddp_byz import cohorts, tasks
 from ddp_byz.config.files import dump_config
-from ddp_byz.config.schema import Config
+from ddp_byz.config.schema import Config, flag
 from ddp_byz.distributed.launch import job_names, pick_device, torchrun_pid
 from ddp_byz.distributed.ranks import Ranks
 from ddp_byz.errors import InputError, Stopped
@@ -25,6 +25,8 @@ from ddp_byz.training.calibration import calibrate
 from ddp_byz.training.players import choose_players
 from ddp_byz.training.task import Task
 from ddp_byz.training.trainer import Trainer
+
+OF_A_MACHINE = "data_dir", "device", "timeout"  # the settings in which ranks may differ
 
 
 def check(config: Config) -> None:
@@ -59,6 +61,7 @@ def run(
     """
     check(config)
     ranks = ranks or Ranks(pick_device(config.device))
+    _check_ranks_agree(config, ranks)
     display = Display(shown=ranks.is_root and not quiet)
     loop = TrainingLoop(config, ranks, display)  # first, so that bad settings leave no folder
     steps, job = loop.trainer.steps, loop.job
@@ -68,15 +71,31 @@ def run(
         summary, checkpoint = ranks.on_root(lambda: folder.read(config, steps))
         if summary is None:
             with display.running(config, ranks, steps, path):
+                if resume and checkpoint is None:
+                    display.say(f"{path} has no checkpoint, so the run starts at its first step.")
                 loop.begin(folder, checkpoint)
                 del checkpoint  # it is as large as the whole state
                 with stop_requests(loop.torchrun) as should_stop:
                     diverged = loop.train(should_stop)
                     if diverged and keep_last_finite:
                         diverged = loop.replay(should_stop)
-            summary = ranks.on_root(lambda: folder.write_summary(loop.summary(diverged)))
+                    summary = ranks.on_root(lambda: folder.write_summary(loop.summary(diverged)))
     display.conclude(summary, path)
     return summary
+
+
+def _check_ranks_agree(config: Config, ranks: Ranks) -> None:
+    """Each machine reads its own command line, settings files and data."""
+    digest = tasks.load_dataset(config.dataset, config.data_dir, config.data_layout).digest
+    own = {flag(key): value for key, value in vars(config).items() if key not in OF_A_MACHINE}
+    own["the digest of their data"] = digest
+    of_each = [ranks.share(own, source) for source in range(ranks.size)]
+    for name in own:
+        if len(values := sorted({str(settings[name]) for settings in of_each})) > 1:
+            raise InputError(
+                f"The ranks differ in {name}: {' and '.join(values)}. "
+                "Give every machine the same flags, and the same files."
+            )
 
 
 class TrainingLoop:
@@ -136,11 +155,12 @@ class TrainingLoop:
                 diverged = (logged or saves) and not trainer.is_finite()
                 if logged or diverged:
                     metrics |= {"loss": trainer.loss(), "seconds": trainer.stopwatch.seconds}
-                    if evaluates and not diverged:
+                    # One batch's loss may overflow in a sound model, so the test set decides.
+                    if not diverged and (evaluates or not math.isfinite(metrics["loss"])):
                         paused = time.perf_counter()
                         metrics |= trainer.evaluate(with_holdout=is_last)
                         began += time.perf_counter() - paused
-                    diverged |= not math.isfinite(metrics["loss"] + metrics.get("test_loss", 0))
+                        diverged = not math.isfinite(metrics["test_loss"])
                     self._record(metrics)
                 self.progress.advance(metrics, time.perf_counter() - began, is_warm=step > first)
                 self.display.advance(step, metrics)

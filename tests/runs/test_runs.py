@@ -11,15 +11,19 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from ddp_byz import InputError
 from ddp_byz.config.flags import parse_arguments
+from ddp_byz.distributed.ranks import Ranks
 from ddp_byz.errors import Stopped
+from ddp_byz.runs.display import Display
 from ddp_byz.runs.folder import claim_folder
 from ddp_byz.runs.loop import run
+from ddp_byz.runs.summary import Progress
 from ddp_byz.train import main
-from tests.runs.faults import MODEL, SCHEDULE, Killed, fault
+from tests.runs.faults import MODEL, SCHEDULE, Killed, Overflowing, fault
 from tests.training import toys
 from tests.training.toys import COHORTS, metrics_in, model_in, train, train_on_ranks
 
@@ -367,3 +371,65 @@ def test_a_runs_calibration_serves_another_run_but_not_another_model(tmp_path):
     assert_same_run(tmp_path / "second", tmp_path / "first")
     with pytest.raises(InputError, match="made for another --model"):
         train(tmp_path / "third", model="mlp", **settings)
+
+
+def test_a_batch_whose_loss_overflows_does_not_fail_a_sound_model(tmp_path):
+    settings = {"model": f"{Overflowing.__module__}.Overflowing", "gar": "median", "lr": 0.05}
+    summary = train(tmp_path / "watched", **settings)
+    assert None in [line["loss"] for line in metrics_in(tmp_path / "watched")]
+    assert summary["status"] == "finished" and summary["accuracy"] > 0.9
+    unwatched = train(tmp_path / "unwatched", log_every=12, eval_every=12, **settings)
+    assert unwatched["accuracy"] == summary["accuracy"]
+
+
+def test_resume_says_when_there_is_nothing_to_go_on_from(tmp_path, capsys):
+    main([*toys.flags(out=tmp_path), "--resume"])
+    assert "has no checkpoint, so the run starts" in capsys.readouterr().out
+
+
+def blobs_of(data_dir):
+    return toys.blobs(600 if data_dir.name != "other" else 604)
+
+
+def refusal(out, settings, on_rank_2):
+    """What each rank is told when rank 2 is given other settings than the rest."""
+    try:
+        train_on_ranks(4, out, **settings | (on_rank_2 if dist.get_rank() == 2 else {}))
+    except InputError as error:
+        return str(error)
+
+
+@pytest.mark.parametrize(
+    ("on_rank_2", "message"),
+    [
+        ({"lr": 0.5}, "differ in --lr: 0.001 and 0.5"),
+        ({"checkpoint_every": 5}, "differ in --checkpoint-every"),
+        ({"data_dir": "other"}, "differ in the digest of their data"),
+        ({"data_dir": "a copy", "timeout": 9}, None),
+    ],
+)
+def test_ranks_must_have_the_same_settings_and_data(four_ranks, on_rank_2, message, tmp_path):
+    settings = {"dataset": f"{__name__}.blobs_of"}
+    (told,) = set(four_ranks(refusal, tmp_path / "run", settings, on_rank_2))
+    assert message in told if message else told is None
+    assert (tmp_path / "run").exists() == (message is None)
+
+
+def test_the_attackers_share_that_is_shown_is_their_mean_pull(tmp_path, capsys):
+    progress = Progress()
+    for step, pull in enumerate([0.5, None, 0.75], start=1):
+        shares = {"byzantine_weight": 0.01, "byzantine_pull": pull} if pull else {}
+        progress.advance({"step": step} | shares, seconds=1, is_warm=True)
+    summary = progress.summary(False, Ranks(torch.device("cpu")))
+    assert (summary["byzantine_weight"], summary["byzantine_pull"]) == (0.01, 0.625)
+    Display(shown=True).conclude(summary, tmp_path)
+    (line,) = (line for line in capsys.readouterr().out.splitlines() if "attackers' share" in line)
+    assert line.endswith("62.50%")
+
+
+def test_a_finished_run_of_format_1_shows_no_weight_in_place_of_its_pull(tmp_path, capsys):
+    folder = shutil.copytree(FORMAT_1 / "flat", tmp_path / "flat")
+    main(["--resume", "--out", str(folder)])
+    shown = capsys.readouterr().out
+    assert "Finished after 6 steps" in shown and "attackers' share" not in shown
+    assert contents(folder) == contents(FORMAT_1 / "flat")
