@@ -14,6 +14,7 @@ import torch.distributed as dist
 from ddp_byz.distributed.failures import FAILED, tell
 
 TICK_SECONDS = 0.25
+EXIT_SECONDS = 3  # for a failed rank to exit first, so that torchrun reports its own status
 
 
 class Watchdog:
@@ -21,7 +22,7 @@ class Watchdog:
 
     def __init__(self, timeout: float) -> None:
         self._timeout, self._name = timeout, f"Rank {os.environ['RANK']}"
-        self._silence, self._calls_answered = 0.0, 0
+        self._silence, self._since_failure, self._calls_answered = 0.0, 0.0, 0
 
     def counting(self) -> AbstractContextManager[None]:
         """In this block, silence is counted. Only `roll_calls` breaks it."""
@@ -38,7 +39,8 @@ class Watchdog:
             os._exit(1)
 
     def _answer(self, store: dist.Store, size: int) -> None:
-        if store.check([FAILED]):
+        self._since_failure += TICK_SECONDS * store.check([FAILED])
+        if self._since_failure > EXIT_SECONDS:
             tell(f"{self._name} was still busy when the job failed.", store)
             os._exit(1)
         if store.add("answers", 0) >= self._calls_answered * size:  # all have answered the last
