@@ -1,5 +1,6 @@
 """Settings that version 0.1.1 stored, which keep the meaning that they had then."""
 
+from collections import ChainMap
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,7 +17,17 @@ SETTINGS = frozenset(
 )
 
 
+def meanings(settings: Mapping[str, Any]) -> dict[str, dict[str, str]]:
+    """By the spec of the rule or the dataset, the settings that write out what it meant then.
+
+    >>> meanings({"gar": "dnc", "dataset": "mnist"})
+    {'dnc': {'gar': 'dnc:coordinates=10000'}}
+    """
+    gar, dataset = settings["gar"], settings["dataset"]
+    rule = {} if as_in_format_1(gar) == gar else {gar: {"gar": as_in_format_1(gar)}}
+    return rule | ({} if dataset == "mnist" else {dataset: {"data_layout": "literal"}})
+
+
 def migrate(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings, with what that format left unsaid written out."""
-    layout = {} if settings["dataset"] == "mnist" else {"data_layout": "literal"}
-    return {**settings, **layout, "gar": as_in_format_1(settings["gar"])}
+    return dict(ChainMap(*meanings(settings).values(), dict(settings)))

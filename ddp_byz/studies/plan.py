@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ddp_byz import tasks
 from ddp_byz.common.files import atomic_write
@@ -14,14 +14,13 @@ from ddp_byz.config.files import read_settings
 from ddp_byz.config.identity import Digests
 from ddp_byz.config.schema import Config
 from ddp_byz.errors import InputError
-from ddp_byz.rules.earlier_defaults import as_in_format_1
 from ddp_byz.runs.digests import check_same_data, read_digests
 from ddp_byz.runs.folder import CONFIG
 from ddp_byz.studies.grid import Cell
 from ddp_byz.studies.names import format_1_name, run_name
 from ddp_byz.studies.outcome import DamagedRun, read_outcome
 
-PLAN, RUNS = "sweep.json", "runs"
+PLAN, RUNS_FOLDER = "sweep.json", "runs"
 FORMAT_VERSION = 2
 
 
@@ -56,8 +55,8 @@ class PlannedRun:
 
 class Plan(NamedTuple):
     runs: list[PlannedRun]
-    # Rules that ran here in format 1. They keep its defaults, so that added seeds are comparable.
-    format_1_rules: Sequence[str] = ()
+    # Rules and datasets that ran here in format 1 keep their meaning, so added seeds compare.
+    meanings: dict[str, dict[str, Any]]
 
 
 class UnreadablePlan(InputError):
@@ -66,24 +65,24 @@ class UnreadablePlan(InputError):
 
 def make_plan(cells: Sequence[Cell], out: Path) -> Plan:
     """Give each cell its folder in `out`. This loads every dataset, and writes nothing."""
-    folder = out.resolve() / RUNS
+    folder = out.resolve() / RUNS_FOLDER
     earlier = {c.config: path for c in cells if (path := folder / format_1_name(c.config)).exists()}
-    rules = {config.gar for config in earlier}
+    meanings: dict[str, dict[str, Any]] = {}
     with suppress(UnreadablePlan):
-        rules.update(read_plan(out).format_1_rules)
+        meanings = read_plan(out).meanings
+    for config in earlier:
+        meanings |= format_1.meanings(vars(config))
     tasks.load_dataset.cache_clear()  # its files may have changed
     digests, runs = Digests(), {}
-    for config, refusal in cells:
-        place, as_stored = earlier.get(config), Config(**format_1.migrate(vars(config)))
-        if place and not _is_current(place, as_stored, digests):
-            place = None
-        if config.gar in rules:
-            config = as_stored if place else replace(config, gar=as_stored.gar)
+    for given, refusal in cells:
+        config = replace(given, **meanings.get(given.gar, {}), **meanings.get(given.dataset, {}))
         name = run_name(config, digests.of(config))
-        if place or name not in runs:  # a rule may be there with its earlier default written out
-            runs[name] = PlannedRun(config, place or folder / name, refusal, digests.of(config))
+        planned = PlannedRun(config, folder / name, refusal, digests.of(config))
+        if given in earlier and _is_current(earlier[given], config, digests):
+            runs[name] = replace(planned, folder=earlier[given])
+        runs.setdefault(name, planned)  # a grid may also have that meaning written out
     tasks.load_dataset.cache_clear()  # only the jobs need the data
-    return Plan(list(runs.values()), sorted(gar for gar in rules if as_in_format_1(gar) != gar))
+    return Plan(list(runs.values()), meanings)
 
 
 def _is_current(folder: Path, config: Config, digests: Digests) -> bool:
@@ -108,7 +107,7 @@ def write_plan(plan: Plan, out: Path) -> None:
         }
         for run in plan.runs
     ]
-    contents = {"format_version": FORMAT_VERSION, "format_1_rules": plan.format_1_rules}
+    contents = {"format_version": FORMAT_VERSION, "meanings": plan.meanings}
     with atomic_write(out / PLAN) as file:
         file.write(json.dumps(contents | {"shared": shared, "cells": cells}).encode())
 
@@ -117,15 +116,18 @@ def read_plan(out: Path) -> Plan:
     try:
         plan = json.loads((out / PLAN).read_bytes())
         if (version := plan["format_version"]) <= FORMAT_VERSION:
-            runs, rules = [], plan.get("format_1_rules", [])
+            runs, meanings = [], plan.get("meanings", {})
             for cell in plan["cells"]:
-                settings, folder = plan["shared"] | cell["settings"], out / RUNS / cell["name"]
+                settings, folder = (
+                    plan["shared"] | cell["settings"],
+                    out / RUNS_FOLDER / cell["name"],
+                )
                 if version == 1:
-                    rules.append(settings["gar"])
+                    meanings |= format_1.meanings(settings)
                     settings = format_1.migrate(settings)
                 digests = cell.get("digests", {})
                 runs.append(PlannedRun(Config(**settings), folder, cell["refusal"], digests))
-            return Plan(runs, rules)
+            return Plan(runs, meanings)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UnreadablePlan(f"{out / PLAN} is damaged. Sweep again to restore it.") from error
     raise InputError(f"{out / PLAN} has format version {version}: upgrade ddp_byz to open it.")

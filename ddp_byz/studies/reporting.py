@@ -13,7 +13,7 @@ from ddp_byz.common.ranges import Range
 from ddp_byz.errors import InputError
 from ddp_byz.studies.names import slug
 from ddp_byz.studies.render import figures, formats, page, sections, tables
-from ddp_byz.studies.render.tables import Table
+from ddp_byz.studies.render.tables import ReportTable
 from ddp_byz.studies.results import RunResult, read_runs
 
 
@@ -37,10 +37,10 @@ def report(folder: Path, out: Path | None = None, *, last: int = 1) -> None:
     print(f"\n{lead}\nThe report is {out / 'report.html'}")
 
 
-def _write_report(runs: Sequence[RunResult], title: str, lead: str, out: Path) -> list[Table]:
+def _write_report(runs: Sequence[RunResult], title: str, lead: str, out: Path) -> list[ReportTable]:
     """Returns the tables that are worth printing."""
     (out / "figures").mkdir(parents=True, exist_ok=True)
-    chapters: dict[str, list[Table | Path]] = {}
+    chapters: dict[str, list[ReportTable | Path]] = {}
     if hierarchical := [run for run in runs if run.config.mode == "hierarchical"]:
         chapters["Removals"] = [tables.removals(hierarchical)]
     for number, section in enumerate(sections.split(runs), start=1):
@@ -49,7 +49,9 @@ def _write_report(runs: Sequence[RunResult], title: str, lead: str, out: Path) -
             made.append(tables.worst_cases(section))
         images = _save_figures(section, out / "figures", number)
         chapters[section.title or "Results"] = [*(table for table in made if table.rows), *images]
-    results = [part for parts in chapters.values() for part in parts if isinstance(part, Table)]
+    results = [
+        part for parts in chapters.values() for part in parts if isinstance(part, ReportTable)
+    ]
     problems = [table for table in [tables.problems(runs)] if table.rows]
     chapters["Runs"] = [*problems, tables.settings(runs)]
 

@@ -18,7 +18,7 @@ from ddp_byz.studies.plan import PLAN, PlannedRun, read_plan
 Status = Literal[
     "finished", "diverged", "failed", "damaged", "unfinished", "missing", "not applicable"
 ]
-AVERAGED = ("accuracy", "backdoor_success")
+SMOOTHED = ("accuracy", "backdoor_success")
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def _with_outcome(run: RunResult, folder: Path, last: int) -> RunResult:
     if last > 1 and summary["status"] == "finished":
         if (count := len(curves["accuracy"])) < last:
             raise InputError(f"--last {last} is more than the {count} evaluations of {folder}.")
-        for metric in filter(curves.get, AVERAGED):
+        for metric in filter(curves.get, SMOOTHED):
             summary[metric] = statistics.fmean([*curves[metric].values()][-last:])
     return RunResult(
         run.name, run.config, summary["status"], "", summary, curves, digests or run.digests
@@ -102,13 +102,14 @@ def _labelled(runs: list[RunResult]) -> list[RunResult]:
         is_built_in = run.config.dataset in tasks.DATASETS
         return run.digests or ({} if is_built_in else {"dataset": run.config.data_dir})
 
-    meanings = defaultdict(set)
+    contents = defaultdict[tuple[str, str], dict[str, str]](dict)  # of a name, by their marks
     for run in filter(lambda run: run.ended, runs):
         for key, mark in marks(run).items():
-            meanings[key, getattr(run.config, key)].add(mark)
+            place = f" in {run.config.data_dir}" if key == "dataset" and run.digests else ""
+            contents[key, getattr(run.config, key)].setdefault(mark, mark + place)
     for run in runs:
         run.labels.update(run.config.decisive())
         for key, mark in marks(run).items():
-            if len(meanings[key, run.labels[key]]) > 1:
-                run.labels[key] += f" ({mark})"
+            if len(known := contents[key, run.labels[key]]) > 1:
+                run.labels[key] += f" ({known.get(mark, mark)})"
     return runs

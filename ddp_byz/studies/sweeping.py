@@ -14,7 +14,6 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from ddp_byz.common.ranges import Range
 from ddp_byz.errors import InputError, Stopped
-from ddp_byz.rules.earlier_defaults import as_in_format_1
 from ddp_byz.runs.digests import DIGESTS, write_digests
 from ddp_byz.studies.executors.pool import run_here
 from ddp_byz.studies.grid import Cell
@@ -75,7 +74,11 @@ def survey(plan: Plan) -> list[PlannedRun]:
         f"The grid has {len(plan.runs):,} runs: {len(pending):,} to run, {done:,} done, "
         f"{len(refusals):,} not applicable.",
         *(f"Not applicable: {refusal}" for refusal in dict.fromkeys(refusals)),
-        *(f"In this folder, {gar} means {as_in_format_1(gar)}." for gar in plan.format_1_rules),
+        *(
+            f"As in this folder's first runs, {spec} runs with {key}={value}."
+            for spec, settings in plan.meanings.items()
+            for key, value in settings.items()
+        ),
         sep="\n",
         flush=True,
     )

@@ -17,7 +17,7 @@ from ddp_byz.errors import InputError
 from ddp_byz.tasks import downloads
 from ddp_byz.tasks.splits import Dataset, as_dataset
 
-Arrays = list[tuple[np.ndarray, np.ndarray]]
+TrainAndTest = list[tuple[np.ndarray, np.ndarray]]
 
 MNIST_FOLDER = Path(__file__).with_name("mnist")
 IDX_FILES = (
@@ -26,12 +26,12 @@ IDX_FILES = (
 )
 
 
-def mnist() -> Arrays:
+def mnist() -> TrainAndTest:
     """Handwritten digits, 1 x 28 x 28; it ships with the package."""
     return _read_idx_folder(MNIST_FOLDER)
 
 
-def fashion_mnist(data_dir: Path) -> Arrays:
+def fashion_mnist(data_dir: Path) -> TrainAndTest:
     """Ten kinds of clothing, 1 x 28 x 28; kept in --data-dir."""
     if any((data_dir / name).exists() for name in IDX_FILES):
         folder = data_dir
@@ -48,14 +48,14 @@ def fashion_mnist(data_dir: Path) -> Arrays:
     return arrays
 
 
-def cifar10(data_dir: Path) -> Arrays:
+def cifar10(data_dir: Path) -> TrainAndTest:
     """Photographs in 10 classes, 3 x 32 x 32; kept in --data-dir."""
     from torchvision.datasets import CIFAR10
 
     return _read_cifar(CIFAR10, data_dir)
 
 
-def cifar100(data_dir: Path) -> Arrays:
+def cifar100(data_dir: Path) -> TrainAndTest:
     """Photographs in 100 classes, 3 x 32 x 32; kept in --data-dir."""
     from torchvision.datasets import CIFAR100
 
@@ -104,7 +104,7 @@ def _repeatably() -> Iterator[None]:
         random.setstate(state)
 
 
-def _read_idx_folder(folder: Path) -> Arrays:
+def _read_idx_folder(folder: Path) -> TrainAndTest:
     arrays = [_read_idx(folder / name) for name in IDX_FILES]
     return [(arrays[0], arrays[1]), (arrays[2], arrays[3])]
 
@@ -121,7 +121,7 @@ def _read_idx(path: Path) -> np.ndarray:
         raise InputError(f"{path} is cut short or damaged. Replace or delete it.") from error
 
 
-def _read_cifar(source: Any, data_dir: Path) -> Arrays:
+def _read_cifar(source: Any, data_dir: Path) -> TrainAndTest:
     folder, archive = data_dir / source.base_folder, data_dir / source.filename
     if not folder.exists():
         downloads.download(source.url, archive, source.tgz_md5)

@@ -10,20 +10,22 @@ from ddp_byz.common import specs
 from ddp_byz.common.ranges import Count, Range
 from ddp_byz.errors import InputError
 
-Parts = list[np.ndarray]
+SamplesByWorker = list[np.ndarray]
 
 
-def iid(labels: np.ndarray, workers: int, rng: Generator) -> Parts:
+def iid(labels: np.ndarray, workers: int, rng: Generator) -> SamplesByWorker:
     """Equal parts, drawn at random."""
     return np.array_split(rng.permutation(len(labels)), workers)
 
 
-def by_label(labels: np.ndarray, workers: int, rng: Generator) -> Parts:
+def by_label(labels: np.ndarray, workers: int, rng: Generator) -> SamplesByWorker:
     """Sort by label and cut into equal parts, in the workers' order."""
     return np.array_split(np.argsort(labels, kind="stable"), workers)
 
 
-def shards(labels: np.ndarray, workers: int, rng: Generator, per_worker: Count = 2) -> Parts:
+def shards(
+    labels: np.ndarray, workers: int, rng: Generator, per_worker: Count = 2
+) -> SamplesByWorker:
     """Sort by label, cut into equal shards, and deal them at random (McMahan et al. 2017)."""
     if workers * per_worker > len(labels):
         raise InputError(
@@ -40,7 +42,7 @@ def dirichlet(
     workers: int,
     rng: Generator,
     alpha: Annotated[float, Range(above=0, at_most=10**9)] = 0.5,
-) -> Parts:
+) -> SamplesByWorker:
     """Share each class by a Dirichlet draw; the smaller alpha, the more the parts differ."""
     owners = np.empty(len(labels), dtype=np.int64)
     for label, count in zip(*np.unique(labels, return_counts=True), strict=True):
@@ -68,7 +70,7 @@ def find_partition(spec: str) -> partial[Any]:
     return specs.resolve(spec, PARTITIONS, "partition", given=["labels", "workers", "rng"])
 
 
-def partition(spec: str, labels: np.ndarray, workers: int, rng: Generator) -> Parts:
+def partition(spec: str, labels: np.ndarray, workers: int, rng: Generator) -> SamplesByWorker:
     """Each worker's sample indices, in random order. Parts are disjoint, and none is empty."""
     split = specs.bind_accepted(find_partition(spec), labels=labels, workers=workers, rng=rng)
     if workers > len(labels):
@@ -82,7 +84,7 @@ def partition(spec: str, labels: np.ndarray, workers: int, rng: Generator) -> Pa
     return [rng.permutation(part).astype(np.int64) for part in parts]
 
 
-def _fault(parts: Parts, workers: int, samples: int) -> str | None:
+def _fault(parts: SamplesByWorker, workers: int, samples: int) -> str | None:
     if len(parts) != workers:
         return f"made {len(parts)} parts for {workers} workers"
     for worker, part in enumerate(parts):

@@ -24,7 +24,7 @@ class Study:
     def plan(self, refusal=None, **settings):
         folder = self.out / "runs" / f"run{len(self.runs)}"
         self.runs.append(PlannedRun(Config.of(**settings), folder, refusal))
-        write_plan(Plan(self.runs), self.out)
+        write_plan(Plan(self.runs, meanings={}), self.out)
         return self.runs[-1]
 
     def add(self, *curve, diverged=False, summary=None, **settings):
@@ -158,7 +158,7 @@ def test_removals_show_both_kinds_and_attackers_who_stay(study):
 
 def test_a_wide_table_is_cut_into_blocks_that_repeat_the_names():
     header = ["rule", *(f"attack{i}" for i in range(22))]
-    table = tables.Table("", header, [["krum", *(f"{i}.0 ± 0.1" for i in range(22))]])
+    table = tables.ReportTable("", header, [["krum", *(f"{i}.0 ± 0.1" for i in range(22))]])
     blocks = list(table.blocks(80))
     assert [name for block in blocks for name in block.header[1:]] == header[1:]
     assert [len(block.header) for block in blocks] == [7, 6, 6, 6, 2]
@@ -177,7 +177,7 @@ def test_many_rules_get_a_panel_each_from_the_best_down(study):
 
 
 def test_latex_and_markdown_keep_names_as_text():
-    table = tables.Table("50%", ["rule", "a_b"], [[r"[x]$\y|_z_&<i>", "1.0 ± 0.2†"]])
+    table = tables.ReportTable("50%", ["rule", "a_b"], [[r"[x]$\y|_z_&<i>", "1.0 ± 0.2†"]])
     row = r"{[}x{]}\$\textbackslash{}y\textbar{}\_z\_\&\textless{}i\textgreater{} & "
     assert row + r"1.0 $\pm$ 0.2\dag{} \\" in formats.latex(table).splitlines()
     assert r"\caption{50\%. \dag{} includes diverged" in formats.latex(table)

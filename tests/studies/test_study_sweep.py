@@ -183,7 +183,8 @@ def test_a_sweep_of_format_1_stays_done_and_keeps_its_defaults(tmp_path, capsys)
         assert sweep(read_grid(path), out) == []
         assert "0 to run, 6 done" in capsys.readouterr().out
         assert accuracies(out) == reported
-        assert {config.gar for config in left_to_run(path, out, seed=1)} == set(rules[:3])
+        added = {(config.gar, config.data_layout) for config in left_to_run(path, out, seed=1)}
+        assert added == {(rule, "literal") for rule in rules[:3]}
     assert files.items() <= files_of(out / "runs").items()
     assert "centered_clipping" in {config.gar for config in left_to_run(path, tmp_path / "new")}
 

@@ -13,7 +13,7 @@ from matplotlib.colors import SymLogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ddp_byz.studies.render.sections import CLEAN, Repeats, Section, legend
+from ddp_byz.studies.render.sections import NO_ATTACK, Repeats, Section, legend
 
 STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a name may hold a $
@@ -30,7 +30,7 @@ STYLE: dict[Any, Any] = {
     "savefig.bbox": "tight",
     "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
 }
-LABELS = {
+AXIS_LABELS = {
     "accuracy": "test accuracy (%)",
     "attackers_removed": "attackers removed",
     "honest_removed": "honest removed",
@@ -98,16 +98,18 @@ def heat_map(section: Section) -> Figure:
 def curves_by_attack(section: Section, *metrics: str) -> Figure:
     """A panel for each attack and a line for each rule, against the first clean run."""
     figure, grids = _panels(len(section.attacks), metrics, section)
-    clean = next((name for name, row in section.rows.items() if row[CLEAN].ended), None)
+    clean = next((name for name, row in section.rows.items() if row[NO_ATTACK].ended), None)
     for metric, grid in zip(metrics, grids, strict=True):
         plot = partial(_plot, metric=metric, steps=section.steps(metric))
         for axes, attack in zip(grid, section.attacks, strict=True):
-            axes.set_title(_wrap("no attack" if attack == CLEAN else attack))
+            axes.set_title(_wrap("no attack" if attack == NO_ATTACK else attack))
             for i, (name, row) in enumerate(section.rows.items()):
                 plot(axes, row[attack], label=name, color=f"C{i}", ls=DASHES[i % len(DASHES)])
-            if metric == "accuracy" and clean and attack != CLEAN:
+            if metric == "accuracy" and clean and attack != NO_ATTACK:
                 label = f"no attack ({section.heading}: {clean})"
-                plot(axes, section.rows[clean][CLEAN], band=False, label=label, color="k", lw=0.6)
+                plot(
+                    axes, section.rows[clean][NO_ATTACK], band=False, label=label, color="k", lw=0.6
+                )
         if metric != "accuracy":
             _frame_removals(grid, section)
     return _finish(figure, section)
@@ -124,7 +126,7 @@ def curves_by_rule(section: Section) -> Figure:
         for attack, cell in section.attacked(name).items():
             if attack != worst:
                 plot(axes, cell, band=False, label="other attacks", color="0.75", lw=0.6)
-        plot(axes, row[CLEAN], label="no attack", color="C0")
+        plot(axes, row[NO_ATTACK], label="no attack", color="C0")
         if worst:
             plot(axes, row[worst], label="worst attack", color="C3")
         axes.set_ylim(-2, 100)
@@ -158,7 +160,7 @@ def _panels(
             axes.set_xlabel("round" if section.hierarchical else "step")
             axes.xaxis.set_major_locator(_whole_numbers())
         for axes in grid[::across]:
-            axes.set_ylabel(LABELS[metric])
+            axes.set_ylabel(AXIS_LABELS[metric])
         grids.append(grid)
     return figure, grids
 

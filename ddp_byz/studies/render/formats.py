@@ -12,7 +12,7 @@ import rich.table
 from rich.console import Console
 from rich.text import Text
 
-from ddp_byz.studies.render.tables import Table
+from ddp_byz.studies.render.tables import ReportTable
 from ddp_byz.studies.results import RunResult
 
 # The characters that fit across a page.
@@ -27,7 +27,7 @@ _LATEX = str.maketrans(
 )
 
 
-def show(table: Table, console: Console) -> None:
+def show(table: ReportTable, console: Console) -> None:
     console.print(Text("\n" + table.title, style="bold"), end="")
     for block in table.blocks(console.width):
         view = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
@@ -43,7 +43,7 @@ def show(table: Table, console: Console) -> None:
         console.print(Text(line, style="dim"))
 
 
-def markdown(table: Table) -> str:
+def markdown(table: ReportTable) -> str:
     def text(cell: str) -> str:
         # An underscore inside a word is no markup, and most names have one.
         return re.sub(r"[\\`*\[\]<>|$&~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", cell)
@@ -56,7 +56,7 @@ def markdown(table: Table) -> str:
     return "\n\n".join([*parts, *map(text, table.legend)]) + "\n"
 
 
-def latex(table: Table) -> str:
+def latex(table: ReportTable) -> str:
     """A float for each block. The document needs the booktabs package."""
     caption = "".join(f"{part.translate(_LATEX)}. " for part in (table.title, *table.legend))
     lines = []
@@ -76,7 +76,7 @@ def latex(table: Table) -> str:
     return "\n".join(lines)
 
 
-def html(table: Table) -> str:
+def html(table: ReportTable) -> str:
     def line(row: list[str], tag: str) -> str:
         kinds = ["label"] * table.labels + ["figure"] * (len(row) - table.labels)
         cells = zip(kinds, map(escape, row), strict=True)

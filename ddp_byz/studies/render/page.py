@@ -6,9 +6,9 @@ from html import escape
 from pathlib import Path
 
 from ddp_byz.studies.render import formats
-from ddp_byz.studies.render.tables import Table
+from ddp_byz.studies.render.tables import ReportTable
 
-STYLE = """
+CSS = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2126; background: white;
        max-width: 90rem; margin: 2rem auto; padding: 0 1.2rem; }
 h2 { margin-top: 2.6rem; border-bottom: 1px solid #ccd2d8; }
@@ -29,17 +29,19 @@ tbody tr:hover td { background: #fff3c9; }
 """
 
 
-def html_page(title: str, lead: str, chapters: Mapping[str, Sequence[Table | Path]]) -> str:
+def html_page(title: str, lead: str, chapters: Mapping[str, Sequence[ReportTable | Path]]) -> str:
     """Each chapter holds tables, and the paths of PNG files to embed."""
     links, body = [], []
     for number, (heading, parts) in enumerate(chapters.items()):
         links.append(f'<a href="#part{number}">{escape(heading)}</a>')
         body.append(f'<h2 id="part{number}">{escape(heading)}</h2>')
-        body += [formats.html(part) if isinstance(part, Table) else _image(part) for part in parts]
+        body += [
+            formats.html(part) if isinstance(part, ReportTable) else _image(part) for part in parts
+        ]
     head = [
         '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f"<title>{escape(title)}</title>\n<style>{STYLE}</style>",
+        f"<title>{escape(title)}</title>\n<style>{CSS}</style>",
         f"<h1>{escape(title)}</h1>\n<p>{escape(lead)}</p>\n<nav>{''.join(links)}</nav>",
     ]
     return "\n".join([*head, *body, "</html>\n"])

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ddp_byz.studies.results import RunResult, varying
 
-CLEAN = "none"
+NO_ATTACK = "none"
 DIVERGED, MIXED, INCOMPLETE = "†", "‡", "*"
 MARKS = {
     DIVERGED: "includes diverged runs, which count as accuracy 0",
@@ -90,12 +90,12 @@ class Section:
         keys = keys or ["defense" if self.hierarchical else "gar"]
         self.heading = " / ".join(keys).replace("gar", "rule")
         attacks = dict.fromkeys(run.labels["attack"] for run in runs)
-        self.attacks = sorted(attacks, key=lambda attack: attack != CLEAN)
+        self.attacks = sorted(attacks, key=lambda attack: attack != NO_ATTACK)
         self.rows: dict[str, dict[str, Repeats]] = {}
         for run in runs:
             name = " / ".join(run.labels[key] for key in keys)
             if name not in self.rows:
-                self.rows[name] = {attack: Repeats() for attack in (CLEAN, *self.attacks)}
+                self.rows[name] = {attack: Repeats() for attack in (NO_ATTACK, *self.attacks)}
             self.rows[name][run.labels["attack"]].runs.append(run)
 
     def titled(self, subject: str) -> str:
@@ -110,7 +110,7 @@ class Section:
     def attacked(self, row: str) -> dict[str, Repeats]:
         """A row's cells under the attacks that apply to it."""
         cells = self.rows[row].items()
-        return {attack: cell for attack, cell in cells if attack != CLEAN and cell.applicable}
+        return {attack: cell for attack, cell in cells if attack != NO_ATTACK and cell.applicable}
 
     def worst_attack(self, row: str) -> str | None:
         means = {attack: cell.accuracy for attack, cell in self.attacked(row).items() if cell.ended}

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ddp_byz.config.schema import HIERARCHICAL_ONLY
-from ddp_byz.studies.render.sections import CLEAN, INCOMPLETE, Repeats, Section, legend
+from ddp_byz.studies.render.sections import INCOMPLETE, NO_ATTACK, Repeats, Section, legend
 from ddp_byz.studies.results import RunResult, varying
 
 
 @dataclass(frozen=True)
-class Table:
+class ReportTable:
     title: str
     header: list[str]
     rows: list[list[str]]
@@ -22,11 +22,11 @@ class Table:
     def legend(self) -> list[str]:
         return legend([text for row in self.rows for text in row[self.labels :]])
 
-    def without_blank_columns(self) -> "Table":
+    def without_blank_columns(self) -> "ReportTable":
         columns = range(len(self.header))
         return self._select([i for i in columns if any(row[i] for row in self.rows)])
 
-    def blocks(self, width: int) -> Iterator["Table"]:
+    def blocks(self, width: int) -> Iterator["ReportTable"]:
         """The table cut into blocks of at most `width` characters, each with the row labels."""
         sizes = [max(map(len, column)) + 3 for column in zip(self.header, *self.rows, strict=True)]
         labels = list(range(self.labels))
@@ -38,26 +38,28 @@ class Table:
             taken.append(column)
         yield self._select(labels + taken)
 
-    def _select(self, columns: list[int]) -> "Table":
+    def _select(self, columns: list[int]) -> "ReportTable":
         header, *rows = ([row[i] for i in columns] for row in (self.header, *self.rows))
         return replace(self, header=header, rows=rows)
 
 
-def accuracy(section: Section) -> Table:
+def accuracy(section: Section) -> ReportTable:
     rows = [
         [name, *(cells[attack].percent("accuracy") for attack in section.attacks)]
         for name, cells in section.rows.items()
     ]
-    return Table(section.titled("Test accuracy (%)"), [section.heading, *section.attacks], rows)
+    return ReportTable(
+        section.titled("Test accuracy (%)"), [section.heading, *section.attacks], rows
+    )
 
 
-def worst_cases(section: Section) -> Table:
+def worst_cases(section: Section) -> ReportTable:
     """Each rule's lowest mean over the attacks, and its loss against its own clean run."""
     rows = []
     for name in section.ranked():
         if (attack := section.worst_attack(name)) is None:
             continue
-        clean, worst = section.rows[name][CLEAN], section.rows[name][attack]
+        clean, worst = section.rows[name][NO_ATTACK], section.rows[name][attack]
         attacked = section.attacked(name).values()
         case = worst.percent("accuracy").removesuffix(INCOMPLETE)
         case += INCOMPLETE * (not all(cell.complete for cell in attacked))
@@ -70,10 +72,10 @@ def worst_cases(section: Section) -> Table:
         rows.append([name, clean.percent("accuracy"), case, attack, loss, success])
     header = [section.heading, "clean", "worst case", "under", "points lost", "backdoor success"]
     title = section.titled("Worst case over the attacks (%)")
-    return Table(title, header, rows).without_blank_columns()
+    return ReportTable(title, header, rows).without_blank_columns()
 
 
-def removals(runs: Sequence[RunResult]) -> Table:
+def removals(runs: Sequence[RunResult]) -> ReportTable:
     """All hierarchical runs, a row for each combination of their settings."""
     keys = varying(runs)
     keys = [key for key in keys if key not in ("attack", "defense", "seed")] + ["attack", "defense"]
@@ -87,17 +89,17 @@ def removals(runs: Sequence[RunResult]) -> Table:
     header = [*keys, "runs", "attackers removed", "honest removed", "rounds"]
     header += ["accuracy (%)", "backdoor success (%)"]
     title = "Removals: mean (range); rounds until the last attacker went: median (range)"
-    return Table(title, header, rows, labels=len(keys)).without_blank_columns()
+    return ReportTable(title, header, rows, labels=len(keys)).without_blank_columns()
 
 
-def problems(runs: Sequence[RunResult]) -> Table:
+def problems(runs: Sequence[RunResult]) -> ReportTable:
     """The runs that did not finish, counted by their cause."""
     counts = Counter((run.status, run.cause) for run in runs if run.status != "finished")
     rows = [[status, cause, str(count)] for (status, cause), count in sorted(counts.items())]
-    return Table("Runs that did not finish", ["status", "cause", "runs"], rows, labels=2)
+    return ReportTable("Runs that did not finish", ["status", "cause", "runs"], rows, labels=2)
 
 
-def settings(runs: Sequence[RunResult]) -> Table:
+def settings(runs: Sequence[RunResult]) -> ReportTable:
     """The values that the runs were made with."""
     values = defaultdict[str, dict[str, None]](dict)
     for run in runs:
@@ -105,7 +107,7 @@ def settings(runs: Sequence[RunResult]) -> Table:
             if value is not None and (run.config.mode != "flat" or key not in HIERARCHICAL_ONLY):
                 values[key][str(value)] = None
     rows = [[key, "; ".join(taken)] for key, taken in values.items()]
-    return Table("Settings", ["setting", "values"], rows, labels=2)
+    return ReportTable("Settings", ["setting", "values"], rows, labels=2)
 
 
 def _removal_figures(cell: Repeats) -> list[str]:
