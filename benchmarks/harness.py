@@ -51,20 +51,29 @@ def report(
         record = {"command": " ".join(sys.argv), **machine(args.device)}
     record["rows"] = []
     print(f"{name} on {record['hardware']}; torch {record['versions']['torch']}\n")
-    print(_line(columns, columns))
-    print(_line(columns, ["-" * width for width, _ in columns.values()]))
-    for row in rows:
-        record["rows"].append(row)
-        print(_line(columns, [cell(row) for _, cell in columns.values()]), flush=True)
-        if not args.redraw:
-            path.with_suffix(".part").write_text(json.dumps(record, indent=1))
-            path.with_suffix(".part").replace(path)
+
+    def saved() -> Iterator[Row]:
+        for row in rows:
+            record["rows"].append(row)
+            if not args.redraw:
+                path.with_suffix(".part").write_text(json.dumps(record, indent=1))
+                path.with_suffix(".part").replace(path)
+            yield row
+
+    print_table(columns, saved())
     figure = plot(record["rows"])
     figure.supxlabel(record["hardware"], fontsize=8, color="gray")
     figure.savefig(path.with_suffix(".png"), dpi=150)
     print(f"\nWrote {path} and {path.with_suffix('.png')}")
     if disagreements := [text for row in record["rows"] for text in row.get("disagreements", [])]:
         sys.exit("\n".join(["These results disagree:", *disagreements]))
+
+
+def print_table(columns: Columns, rows: Iterator[Row]) -> None:
+    print(_line(columns, columns))
+    print(_line(columns, ["-" * width for width, _ in columns.values()]))
+    for row in rows:
+        print(_line(columns, [cell(row) for _, cell in columns.values()]), flush=True)
 
 
 def _line(columns: Columns, cells: Any) -> str:

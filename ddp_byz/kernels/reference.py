@@ -8,6 +8,8 @@ import torch
 from ddp_byz.kernels.rows import Rows
 
 CHUNK_VALUES = 1 << 21
+FLOAT32_COLUMNS = 1 << 12  # with fewer, a pass in float64 costs little more than any call
+FLOAT32_LEAST = 1e-20  # a smaller sum of squares may have lost terms that float32 cannot hold
 
 
 def combine(rows: Rows, mix: np.ndarray | None, out: torch.Tensor) -> None:
@@ -68,6 +70,25 @@ def gram(rows: Rows, anchor: int | None) -> np.ndarray:
         # Unlike a matrix product, this gives equal rows equal results, and so keeps ties.
         total += torch.stack([(values * row).sum(dim=1) for row in values]).cpu().numpy()
     return total
+
+
+def distance_table(rows: Rows) -> np.ndarray | None:
+    """All squared distances, with the squared norms on the diagonal; None if `gram` is as quick.
+
+    Terms are float32, and each passes through at most 32 roundings, so an entry is right to 2e-6
+    of itself unless it leaves float32's range. Only a row that is not finite has the norm NaN.
+    """
+    return None
+
+
+def suits_float32(rows: Rows) -> bool:
+    return rows.dtype != torch.float64 and rows.width >= FLOAT32_COLUMNS
+
+
+def fit_float32(norms: np.ndarray, distances: np.ndarray) -> bool:
+    """Whether these sums of squares stayed in float32's range. Only a distance may be zero."""
+    sums = np.concatenate([norms, distances[distances != 0]])
+    return not len(sums) or (sums.min() >= FLOAT32_LEAST and sums.max() < np.inf)
 
 
 def measure(rows: Rows) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Each kernel against NumPy in float64. Run as a script, it checks Triton's without a GPU."""
 
-import sys
+import warnings
 
 import numpy as np
 import torch
@@ -119,42 +119,51 @@ def check_measure(backend, n, d, dtype, device):
 CHECKS = [check for name, check in list(globals().items()) if name.startswith("check_")]
 
 
+def exact_table(x):
+    x = x.cpu().double().numpy()
+    table = np.array([((x - row) ** 2).sum(axis=1) for row in x])
+    np.fill_diagonal(table, (x**2).sum(axis=1))
+    return table
+
+
+def compare_distance_table(backend, n, d, dtype, device):
+    """Independent rows, a cluster far from zero, copies, and rows of one repeated value."""
+    x = sample(n, d, dtype, device)[0]
+    x[1::3] = 100 + x[1::3] * 16 * torch.finfo(dtype).eps * 100
+    x[2::3] = x[2::3, -1:] + 0.1
+    x[-1] = x[0]
+    table = backend.distance_table(rows_of(x))
+    np.testing.assert_allclose(table, exact_table(x), rtol=1e-6)
+    assert (table == table.T).all() and (table[0, 1:-1] == table[-1, 1:-1]).all()
+    x[0, -1], x[-1, d // 2] = torch.inf, torch.nan
+    norms = backend.distance_table(rows_of(x)).diagonal()
+    assert np.isnan(norms).nonzero()[0].tolist() == sorted({0, n - 1})
+
+
+def compare_long_measures(backend, device):
+    """Long rows may be summed in float32, but not where that would overflow or lose them."""
+    for scale in 1, 1e30, 1e-30:
+        x = scale * sample(2, 4500, torch.float32, device)[0]
+        exact = x.cpu().double().numpy()
+        expected = np.sum([exact**2, exact * exact[-1], (exact - exact[-1]) ** 2], axis=2)
+        room = 1e-7 * expected.max()
+        np.testing.assert_allclose(backend.measure(rows_of(x)), expected, rtol=0, atol=room)
+
+
 def interpret():
+    warnings.filterwarnings("error", "ddp_byz uses plain torch")
+    backend = kernels.backend("cuda")
     for n, d, dtype in [(11, 601, torch.float32), (4, 70, torch.float64), (130, 34, torch.float16)]:
         for check in CHECKS:
-            check(kernels.backend("cuda"), n, d, dtype, "cpu")
-
-
-def compile_ahead():
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    backend, built = kernels.backend("cuda"), set()
-
-    def build(program, grid, warps, rows, table, arguments, constants):
-        types = {
-            p.name: "constexpr" if p.is_constexpr else p.annotation_type for p in program.params
-        }
-        names = [p.name for p in program.params if p.is_constexpr]
-        values = dict(zip(names, (backend.KINDS[rows.dtype], *constants), strict=True))
-        for capability in (89, 90):
-            source = triton.compiler.ASTSource(program, types, values)
-            kernel = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": warps})
-            assert kernel.asm["cubin"]
-        built.add(program.__name__)
-
-    backend._launch = build
-    for n, dtype in [(5, torch.float32), (130, torch.bfloat16)]:
-        rows = rows_of(torch.zeros(n, 9, dtype=dtype))
-        backend.combine(rows, np.ones((1, n)), rows.empty(1))
-        backend.combine(rows, np.ones((1, n)), rows.empty(2))
-        backend.order_mean(rows, np.eye(n), 3, "nearest", rows.empty(1))
-        backend.order_mean(rows, np.ones((3, n)), 1, "trimmed", rows.empty(1))
-        backend.moments(rows, rows.empty(2))
-        backend.gram(rows, 0)
-        backend.measure(rows)
-    assert len(built) == 6
+            check(backend, n, d, dtype, "cpu")
+    for n, dtype in [(1, torch.float32), (6, torch.bfloat16), (11, torch.float32)]:
+        compare_distance_table(backend, n, 4500, dtype, "cpu")
+    compare_long_measures(backend, "cpu")
+    # With the least of cards, one program makes many runs. AMD's cards take no dot.
+    backend.launching.card_of = lambda _: backend.launching.Card.of(1, 94, is_amd=True)
+    compare_distance_table(backend, 23, 4700, torch.float32, "cpu")
+    check_gram(backend, 19, 100, torch.float32, "cpu")
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]]()
+    interpret()

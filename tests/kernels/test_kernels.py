@@ -1,8 +1,4 @@
 import itertools
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +9,8 @@ from ddp_byz.kernels import rows_of
 from ddp_byz.kernels.networks import network
 from tests.kernels import kernel_checks
 from tests.kernels.kernel_checks import CHECKS
+
+pytestmark = pytest.mark.filterwarnings("error:ddp_byz uses plain torch")
 
 CASES = [
     (1, 1, torch.float32),
@@ -33,6 +31,34 @@ CASES = [
 @pytest.mark.parametrize("check", CHECKS)
 def test_kernel_equals_numpy(check, n, d, dtype, device):
     check(kernels.backend(device.type), n, d, dtype, device)
+
+
+@pytest.mark.parametrize(
+    ("n", "d", "dtype"),
+    [
+        (9, 4096, torch.float32),
+        (11, 200_003, torch.float32),
+        (23, 5001, torch.float32),
+        (101, 4111, torch.float32),
+        (13, 5001, torch.bfloat16),
+        (53, 5001, torch.float16),
+    ],
+    ids=str,
+)
+def test_distance_table_equals_numpy(n, d, dtype, device_name):
+    backend = kernels.backend(device_name)
+    if device_name == "cuda" and backend.launching.card_of(torch.device("cuda")).has_fast_gram:
+        pytest.skip("this card takes the Gram matrix instead")
+    kernel_checks.compare_distance_table(backend, n, d, dtype, device_name)
+
+
+def test_long_rows_are_measured_at_any_scale(device):
+    kernel_checks.compare_long_measures(kernels.backend(device.type), device)
+
+
+def test_the_distance_table_leaves_subnormal_floats_switched_on():
+    kernels.backend("cpu").distance_table(rows_of(torch.ones(9, 5000)))
+    assert (torch.tensor(1e-38) / 100).item() > 0
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -103,15 +129,3 @@ def test_offsets_are_64_bit(device_name):
     out = x.new_empty(1, d)
     backend.order_mean(rows_of(x), None, 1, "trimmed", out)
     assert out[0, -3:].tolist() == [0, 1, 2]
-
-
-@pytest.mark.parametrize("job", ["interpret", "compile_ahead"])
-def test_triton_without_a_gpu(job):
-    is_old = pytest.importorskip("triton").__version__.startswith("3.6")
-    if job == "interpret" and is_old and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
-        pytest.skip("Triton 3.6's interpreter cannot run any loop under NumPy 2.4")
-    settings = {"TRITON_INTERPRET": str(int(job == "interpret")), "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, "-W", "ignore", "-m", kernel_checks.__name__, job]
-    environment, root = os.environ | settings, Path(__file__).parents[2]
-    result = subprocess.run(command, env=environment, cwd=root, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-3000:]

@@ -47,11 +47,21 @@ def moments(rows: Rows, out: torch.Tensor) -> None:
 
 
 def gram(rows: Rows, anchor: int | None) -> np.ndarray:
+    return _pair_sums(rows, torch.float64, anchor)
+
+
+def distance_table(rows: Rows) -> np.ndarray | None:
+    # Up to eight rows, even float64 keeps pace with memory.
+    pays = len(rows.addresses) > 8 and reference.suits_float32(rows)
+    return _pair_sums(rows, torch.float32, None) if pays else None
+
+
+def _pair_sums(rows: Rows, summed: torch.dtype, anchor: int | None) -> np.ndarray:
     n = len(rows.addresses)
     padded = rows.addresses.take(np.arange(n + -n % 4), mode="clip")
+    arguments = _working(rows), KINDS[summed], padded, anchor
     most = (1 << 22) // n**2  # each task holds n x n sums of its own
-    parts = _by_columns(products.gram, rows, n, _working(rows), padded, anchor, most=most)
-    return _sum(parts)[:n, :n]
+    return _sum(_by_columns(products.pair_sums, rows, n, *arguments, most=most))[:n, :n]
 
 
 def measure(rows: Rows) -> np.ndarray:

@@ -15,7 +15,7 @@ from numba import types
 from numba.extending import models, overload, register_model
 
 from ddp_byz.kernels.cpu import half_floats
-from ddp_byz.kernels.cpu.numba_private import FEATURES, call, instruction
+from ddp_byz.kernels.cpu.numba_private import FEATURES, IS_X86, call, instruction
 
 # Numba has no 16-bit floats, so two integer types stand for them.
 KINDS: dict[torch.dtype, np.generic] = {
@@ -36,7 +36,8 @@ _WIDEN = {types.int16: half_floats.from_float16, types.uint16: half_floats.from_
 _NARROW = {types.int16: half_floats.to_float16, types.uint16: half_floats.to_bfloat16}
 _BYTES = ir.IntType(8).as_pointer()
 TILE = 64  # columns in a vector of the per-column kernels
-REGISTER = 8 if "+avx512f" in FEATURES else 4  # float64s in a register
+REGISTER_BYTES = 64 if "+avx512f" in FEATURES else 32
+USUAL, FLUSHING = 0x1F80, 0x9FC0  # x86's modes: subnormal floats are kept, or taken for zero
 
 
 class Vector(types.Type):
@@ -84,29 +85,31 @@ def _before(builder: Any, column: ir.Value, stop: ir.Value, length: int) -> ir.V
     return builder.icmp_signed("<", ir.VectorType(_I32, length)(list(range(length))), left)
 
 
-def _reader(length: int) -> Any:
+def _reader(length: Callable[..., int]) -> Any:
     """`read(address, column, stop, kind)`: the next values; with a `stop`, zeros from there on."""
 
-    def result(address: Any, column: Any, stop: Any, kind: Any) -> Vector:
-        return Vector(types.float64 if kind == types.float64 else types.float32, length)
+    def result(address: Any, column: Any, stop: Any, kind: Any, *more: Any) -> Vector:
+        return Vector(types.float64 if kind == types.float64 else types.float32, length(*more))
 
     @instruction(result)
-    def read(builder: Any, signature: Any, address: Any, column: Any, stop: Any, _: Any) -> Any:
-        kind = signature.args[3]
-        pointer = _pointer(builder, address, column, kind, length)
-        stored = ir.VectorType(_STORED[kind][0], length)
+    def read(builder: Any, signature: Any, address: Any, column: Any, stop: Any, *_: Any) -> Any:
+        kind, count = signature.args[3], signature.return_type.length
+        pointer = _pointer(builder, address, column, kind, count)
+        stored = ir.VectorType(_STORED[kind][0], count)
         if signature.args[2] is types.none:
             value = builder.load(pointer, align=1)
         else:
             name = f"llvm.masked.load.{_mangled(stored)}.p0"
-            mask = _before(builder, column, stop, length)
+            mask = _before(builder, column, stop, count)
             value = call(builder, name, stored, pointer, _I32(1), mask, stored(None))
         return _WIDEN[kind](builder, value) if kind in _WIDEN else value
 
     return read
 
 
-read_tile, read_register = _reader(TILE), _reader(REGISTER)
+read_tile, read_four = _reader(lambda: TILE), _reader(lambda: 4)
+# A fifth argument, another kind, says how many values to read: a register's worth of those.
+read_register = _reader(lambda working: REGISTER_BYTES // _STORED[working][1])
 
 
 @instruction(lambda *_: types.none)
@@ -134,6 +137,19 @@ def prefetch(builder: Any, signature: Any, address: Any) -> None:
     call(builder, "llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(3), _I32(1))
 
 
+@instruction(lambda _: types.int64)
+def swap_float_mode(builder: Any, signature: Any, mode: Any) -> Any:
+    """Set this thread's mode on x86, and return the one that it had."""
+    if not IS_X86:
+        return mode
+    slot = builder.alloca(_I32)
+    call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), builder.bitcast(slot, _BYTES))
+    before = builder.load(slot)
+    builder.store(builder.trunc(mode, _I32), slot)
+    call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), builder.bitcast(slot, _BYTES))
+    return builder.zext(before, _I64)
+
+
 @instruction(lambda kind: types.int64)
 def size_of(builder: Any, signature: Any, _: Any) -> Any:
     return _I64(_STORED[signature.args[0]][1])
@@ -148,6 +164,11 @@ def move(builder: Any, signature: Any, to: Any, source: Any, size: Any) -> None:
 
 @instruction(lambda vector: Vector(types.float64, vector.length))
 def wide(builder: Any, signature: Any, vector: Any) -> Any:
+    return _cast(builder, vector, signature.return_type.llvm)
+
+
+@instruction(lambda vector, kind: Vector(kind, vector.length))
+def as_kind(builder: Any, signature: Any, vector: Any, _: Any) -> Any:
     return _cast(builder, vector, signature.return_type.llvm)
 
 
@@ -178,6 +199,24 @@ def total(builder: Any, signature: Any, vector: Any) -> Any:
         halves = (ir.VectorType(_I32, half)(list(range(i, i + half))) for i in (0, half))
         vector = builder.fadd(*(builder.shuffle_vector(vector, vector, part) for part in halves))
     return builder.extract_element(vector, _I32(0))
+
+
+@instruction(lambda *vectors: Vector(vectors[0].dtype, 4))
+def four_totals(builder: Any, signature: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+    """The totals of four vectors, for little more than the cost of one."""
+
+    def halve(first: Any, second: Any, size: int, run: int) -> Any:
+        """Of `size` values of the two, add each run to the next."""
+        picks = ([i for i in range(size) if i // run % 2 == odd] for odd in (0, 1))
+        masks = (ir.VectorType(_I32, size // 2)(pick) for pick in picks)
+        return builder.fadd(*(builder.shuffle_vector(first, second, mask) for mask in masks))
+
+    length = a.type.count
+    halves = halve(a, b, 2 * length, length // 2), halve(c, d, 2 * length, length // 2)
+    sums = halve(*halves, 2 * length, length // 4)
+    while sums.type.count > 4:
+        sums = halve(sums, sums, sums.type.count, 1)
+    return sums
 
 
 def _define(function: Any, emit: Callable[..., ir.Value], compares: bool = False) -> None:

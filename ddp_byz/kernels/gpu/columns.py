@@ -15,7 +15,8 @@ INF, NAN = tl.constexpr(float("inf")), tl.constexpr(float("nan"))
 def _term(table, entries, entry, columns, mask, KIND: tl.constexpr):
     """One term of a weighted sum, as its values and its weight. Zero weights read nothing."""
     weight, mask = tl.broadcast(tl.load(pointer(table, tl.float64) + entries + entry), mask)
-    return read(table, entry, columns, mask & (weight != 0), KIND), weight
+    is_used = weight.to(tl.int64, bitcast=True) << 1 != 0  # many cards compare float64 slowly
+    return read(table, entry, columns, mask & is_used, KIND), weight
 
 
 @program
