@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from ddp_byz.cohorts import Round, calibrated, make_detector
+from ddp_byz.cohorts.detectors.cache import LENGTH_SETTINGS
 from ddp_byz.errors import InputError
 from tests.cohorts.cohort_world import ATTACKERS, World, clean_run, model
 
@@ -36,6 +37,12 @@ def never(index):
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     return tmp_path / "ddp_byz"
+
+
+def zeroed(file):
+    contents = bytearray(file.read_bytes())
+    contents[len(contents) // 2 : len(contents) // 2 + 64] = bytes(64)
+    return contents
 
 
 def losses(detector):
@@ -129,9 +136,12 @@ def test_the_cache_is_keyed_by_the_settings_and_mends_a_damaged_file(cache):
         calibrated(second, {"lr": 0.1, "seed": 1}, never)
 
     (file,) = cache.iterdir()
-    file.write_bytes(file.read_bytes()[:100])
-    calibrated(second, {"lr": 0.1, "seed": 0}, clean_run)
-    calibrated(second, {"lr": 0.1, "seed": 0}, never)
+    for damaged in (file.read_bytes()[:100], zeroed(file)):
+        file.write_bytes(damaged)
+        calibrated(second, {"lr": 0.1, "seed": 0}, clean_run)
+        assert file.read_bytes() != damaged
+        calibrated(second, {"lr": 0.1, "seed": 0}, never)
+        assert losses(second) == losses(first)
 
 
 def test_a_cache_that_cannot_be_written_is_no_error(cache):
@@ -142,17 +152,34 @@ def test_a_cache_that_cannot_be_written_is_no_error(cache):
 
 
 def test_a_named_calibration_is_used_if_it_fits(calibration, detector, tmp_path):
-    torch.save(calibration, file := tmp_path / "saved.pt")
+    file = tmp_path / "saved.pt"
+    torch.save(calibration | {"settings": dict.fromkeys(LENGTH_SETTINGS)}, file)
     named = make_detector(f"vae:calibration={file}", model())
     calibrated(named, {}, never)
     assert losses(named) == losses(detector)
 
+    (tmp_path / "zeroed.pt").write_bytes(zeroed(file))
     torch.save({"weights": 1}, tmp_path / "other.pt")
     for spec, inputs, message in [
         (f"vae:calibration={file}", 7, r"another --model: its layer 0.weight is \[4, 40\].*4, 7"),
         (f"vae:latent=2,calibration={file}", 40, "is for --detector vae, not vae:latent=2"),
         (f"vae:calibration={tmp_path}/missing.pt", 40, "missing.pt: No such file"),
-        (f"vae:calibration={tmp_path}/other.pt", 40, "not a calibration"),
+        (f"vae:calibration={tmp_path}/other.pt", 40, "other.pt is not a calibration"),
+        (f"vae:calibration={tmp_path}/zeroed.pt", 40, "zeroed.pt is damaged"),
     ]:
         with pytest.raises(InputError, match=message):
             calibrated(make_detector(spec, model(inputs)), {}, never)
+
+
+def test_a_named_calibration_gets_new_thresholds_for_another_rate(cache, tmp_path):
+    def faster(index):
+        return (round._replace(means=10 * round.means) for round in clean_run(index))
+
+    first = make_detector(QUICK, model())
+    calibrated(first, {"lr": 0.05}, clean_run)
+    torch.save(first.state_dict(), file := tmp_path / "saved.pt")
+    second = make_detector(f"{QUICK},calibration={file}", model())
+    calibrated(second, {"lr": 0.5}, faster)
+    round = next(faster(9))
+    assert (first.examine(round).excess > 1).all() and (second.examine(round).excess < 1).all()
+    assert losses(second) == losses(first)

@@ -112,7 +112,7 @@ def test_resume_alone_goes_on_from_a_kill_during_calibration(tmp_path):
 
 
 def test_a_refused_calibration_leaves_the_folder_free(tmp_path):
-    with pytest.raises(InputError, match="Cannot read the calibration"):
+    with pytest.raises(InputError, match=r"Cannot read missing\.pt"):
         train(tmp_path, detector="vae:calibration=missing.pt", **COHORTS)
     assert train(tmp_path)["steps"] == 12
 

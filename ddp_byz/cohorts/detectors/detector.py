@@ -6,10 +6,10 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ddp_byz.cohorts.detectors.alignment import Alignment
-from ddp_byz.cohorts.detectors.formats import FORMAT_VERSION, upgraded
+from ddp_byz.cohorts.detectors.alignment import Alignment, Direction, Reading
+from ddp_byz.cohorts.detectors.formats import FORMAT_VERSION, Format1Alignment, upgraded
 from ddp_byz.cohorts.detectors.gate import Gate
 from ddp_byz.cohorts.detectors.lengths import LengthLimit
 from ddp_byz.cohorts.detectors.vae import VAE
@@ -34,45 +34,56 @@ class Detector:
     """A scorer, with the thresholds around it. Calibrate or load it before it examines a round."""
 
     gate: Gate
-    length_limit: LengthLimit
+    direction: Tensor
+    alignment: Alignment
+    length_limit: LengthLimit | None  # None in a run that began under format 1, which had none
 
     def __init__(self, scorer: Scorer, spec: str, model: nn.Module, file: str | None = None):
         self.scorer, self.spec, self.file = scorer, spec, file
         self.layers = {n: list(p.shape) for n, p in model.named_parameters() if p.requires_grad}
-        self.alignment = Alignment()
         self.settings: dict[str, Any] = {}  # those of its clean runs that set an update's length
 
     def calibrate(self, clean_run: CleanRun) -> None:
         """Learn from runs 1, 2, ..., and set the thresholds on run 0, which nothing learns from."""
+        direction = Direction()
 
         def lessons(index: int) -> Iterator[Round]:
             for round in _finite(clean_run(index + 1)):
-                self.alignment.learn(round)
+                direction.learn(round)
                 yield round
 
-        self.alignment = Alignment()
         if fit := getattr(self.scorer, "fit", None):
             fit(lessons)
-        if not self.alignment.direction.ndim:  # the scorer asked for no rounds
+        if not direction.vector.ndim:  # the scorer asked for no rounds
             for _ in lessons(0):
                 pass
-        losses, readings = [], []
-        for round in _finite(clean_run(0)):
-            losses.append(self._losses(round))
-            readings.append(self.alignment.read(round))
+        self.direction = direction.vector
+        self.set_thresholds(clean_run)
+
+    def set_thresholds(self, clean_run: CleanRun) -> None:
+        """Measure run 0 with the scorer and the direction as they are."""
+        rounds = _finite(clean_run(0))
+        losses, readings = zip(*((self._losses(r), self._read(r)) for r in rounds), strict=True)
         if not np.isfinite(np.concatenate(losses)).all():
             raise InputError(f"--detector {self.spec} gave a clean cohort a non-finite loss.")
-        self.gate, self.length_limit = Gate.fit(losses), LengthLimit.fit(readings)
-        self.alignment.tabulate(readings)
+        self.gate = Gate.fit(losses)
+        self.alignment, self.length_limit = Alignment.fit(readings), LengthLimit.fit(readings)
 
     def examine(self, round: Round) -> Findings:
-        losses, reading = self._losses(round), self.alignment.read(round)
-        by_length, limit = self.length_limit.judge(reading)
+        """What the losses, the lengths and the alignments say of each cohort."""
+        losses, reading = self._losses(round), self._read(round)
+        by_length, limit = np.zeros(len(losses)), {}
+        if self.length_limit is not None:
+            by_length, limit["length_limit"] = self.length_limit.judge(reading)
         flagged, by_loss, gate = self.gate.judge(losses, quiet=not by_length.any())
-        excess, gate["length_limit"] = np.maximum(by_loss, by_length), limit
-        alignment, misaligned = self.alignment.score(reading)
+        excess = np.maximum(by_loss, by_length)
+        alignment, misaligned = self.alignment.judge(reading)
         alignment[excess > 1] = np.nan
-        return Findings(losses, flagged, excess, alignment, misaligned, gate)
+        return Findings(losses, flagged, excess, alignment, misaligned, gate | limit)
+
+    def _read(self, round: Round) -> Reading:
+        self.direction = self.direction.to(round.means.device)
+        return Reading.of(round, self.direction)
 
     @torch.no_grad()
     def _losses(self, round: Round) -> np.ndarray:
@@ -93,36 +104,33 @@ class Detector:
             "settings": self.settings,
             "scorer": getattr(self.scorer, "state_dict", dict)(),
             "gate": dataclasses.asdict(self.gate),
-            "length_limit": dataclasses.asdict(self.length_limit),
-            "alignment": self.alignment.state_dict(),
+            "length_limit": self.length_limit and dataclasses.asdict(self.length_limit),
+            "alignment": {"direction": self.direction.cpu(), "table": self.alignment.table},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        state, way_out = upgraded(state), "Leave out calibration= to make a new one."
+        # A checkpoint has a format version too, but no gate.
+        state = upgraded(state) if isinstance(state, dict) and "gate" in state else {}
+        if misfit := self._misfit(state):
+            source = self.file or "The saved detector"
+            raise InputError(f"{source} {misfit}. Leave out calibration= to make a new one.")
+        if load := getattr(self.scorer, "load_state_dict", None):
+            load(state["scorer"])
+        self.settings, self.gate = state["settings"], Gate(**state["gate"])
+        self.length_limit = state["length_limit"] and LengthLimit(**state["length_limit"])
+        self.direction, table = state["alignment"]["direction"], state["alignment"]["table"]
+        self.alignment = Alignment(table) if self.length_limit else Format1Alignment(table)
+
+    def _misfit(self, state: dict[str, Any]) -> str | None:
         if state.get("format_version") != FORMAT_VERSION:
-            raise InputError(f"This is not a calibration of format {FORMAT_VERSION}. {way_out}")
+            return "is not a calibration that this version reads"
         if state["spec"] != self.spec:
-            raise InputError(
-                f"The calibration is for --detector {state['spec']}, not {self.spec}. {way_out}"
-            )
+            return f"is for --detector {state['spec']}, not {self.spec}"
         for name in self.layers | state["layers"]:
             theirs, ours = (layers.get(name, "absent") for layers in (state["layers"], self.layers))
             if theirs != ours:
-                raise InputError(
-                    f"The calibration was made for another --model: its layer {name} is {theirs}, "
-                    f"and this model's is {ours}. {way_out}"
-                )
-        for name in self.settings.keys() & state["settings"].keys():
-            if (theirs := state["settings"][name]) != self.settings[name]:
-                raise InputError(
-                    f"The calibration was made with --{name.replace('_', '-')} {theirs}, and this "
-                    f"run has {self.settings[name]}, so its updates have other lengths. {way_out}"
-                )
-        if load := getattr(self.scorer, "load_state_dict", None):
-            load(state["scorer"])
-        self.gate, self.length_limit = Gate(**state["gate"]), LengthLimit(**state["length_limit"])
-        self.settings = state["settings"]
-        self.alignment.load_state_dict(state["alignment"])
+                return f"was made for another --model: its layer {name} is {theirs}, not {ours}"
+        return None
 
 
 def find_detector(spec: str) -> Callable[[nn.Module], Detector]:
@@ -139,6 +147,11 @@ def find_detector(spec: str) -> Callable[[nn.Module], Detector]:
 
 
 def make_detector(spec: str, model: nn.Module) -> Detector:
+    """The detector that `spec` names, for the updates of `model`. It is not yet calibrated.
+
+    >>> make_detector("vae:latent=4", nn.Linear(3, 2)).spec
+    'vae:latent=4'
+    """
     return find_detector(spec)(model)
 
 
