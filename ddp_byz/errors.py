@@ -1,7 +1,6 @@
 """Errors that a user can act on, and the checks that raise them."""
 
 import difflib
-import math
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -22,30 +21,6 @@ class Stopped(Exception):
     """A signal ended a run, which was saved first."""
 
     exit_code = 130
-
-
-def check_range(
-    name: str,
-    value: float | None,
-    *,
-    at_least: float | None = None,
-    above: float | None = None,
-    at_most: float | None = None,
-    below: float | None = None,
-) -> None:
-    """Refuse a number that is not finite or is out of bounds. None, for "unset", passes."""
-    if value is None:
-        return
-    if (
-        not -math.inf < value < math.inf
-        or (at_least is not None and value < at_least)
-        or (above is not None and value <= above)
-        or (at_most is not None and value > at_most)
-        or (below is not None and value >= below)
-    ):
-        bounds = {"at least": at_least, "above": above, "at most": at_most, "below": below}
-        valid = " and ".join(f"{k} {bound:,}" for k, bound in bounds.items() if bound is not None)
-        raise InputError(f"{name} must be {valid or 'finite'}, not {value}.")
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:

@@ -6,6 +6,7 @@ arguments. Ties go to the lowest index.
 
 import itertools
 import math
+from statistics import median_low
 
 import numpy as np
 from numpy.linalg import norm
@@ -175,10 +176,10 @@ def dnc(x, f, columns=slice(None)):
     return x[lowest((centred @ top) ** 2, len(x) - f)].mean(0)
 
 
-def centered_clipping(x, f=None, tau=10.0, iterations=3, start=0.0):
+def centered_clipping(x, f=None, tau=None, iterations=3, start=0.0):
     v = start
     for _ in range(iterations):
-        v = v + clipped(x - v, tau).mean(0)
+        v = v + clipped(x - v, tau or median_low(norm(x - v, axis=1))).mean(0)
     return v
 
 
@@ -232,8 +233,13 @@ def bucketing(x, f, order, size=2):
     return np.array([x[order[i : i + size]].mean(0) for i in range(0, len(x), size)])
 
 
-def clip(x, f=None, radius=1.0):
-    return clipped(x, radius)
+def clip(x, f=None, radius=None):
+    return clipped(x, radius or median_low(norm(x, axis=1)))
+
+
+def layerwise(x, f):
+    """Rows that name no layers are one layer."""
+    return x
 
 
 def arc(x, f):

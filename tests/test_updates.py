@@ -7,7 +7,7 @@ import torch
 from ddp_byz import InputError, Updates, aggregate
 from ddp_byz.updates import storage, updates
 from ddp_byz.updates.geometry import NonFinite
-from ddp_byz.updates.storage import Shard
+from ddp_byz.updates.layout import Layout
 from tests import definitions
 from tests.rules.contract import assert_close, sample
 from tests.rules.costs import passes
@@ -155,7 +155,7 @@ def test_rows_keep_their_owners_until_they_are_mixed():
 
 def test_weights_on_the_stored_rows():
     rows = of(sample(4, 3))
-    assert (rows[[3, 1, 3, 3]].mean()).weights_on(rows).tolist() == [0, 0.25, 0, 0.75]
+    assert (rows[[3, 1, 3, 3]].mean()).weights_on(rows).tolist() == [[0, 0.25, 0, 0.75]]
     assert rows.median().weights_on(rows) is None
 
 
@@ -183,7 +183,7 @@ def test_shards_side_by_side_hold_the_whole(edges, dtype, monkeypatch):
     x, other = (torch.tensor(sample(n, 67), dtype=dtype) for n in (5, 2))
 
     def made(start, stop):
-        rows = Updates.of([x[:, start:stop]], Shard(67, start, stop))
+        rows = Updates.of([x[:, start:stop]], Layout(67, start, stop))
         new = rows.noise([1, 2]), rows.noise([1], "uniform"), rows.indicator([0, 16, 66])
         everything = rows.stack(*new, rows.adopt(other), rows.median(), rows.full(3))
         some = [rows.columns(which).local() for which in (range(10, 40), np.array([3, 16, 50]))]

@@ -10,7 +10,8 @@ from ddp_byz.attacks.base import Attack, AttackBase, Corruption
 from ddp_byz.common import specs
 from ddp_byz.errors import InputError
 from ddp_byz.rules import Pipeline, count_of, make_rule
-from ddp_byz.rules.part import Context, build
+from ddp_byz.rules.context import Context
+from ddp_byz.rules.part import build
 
 __all__ = ["ATTACKS", "Adversary", "Attack", "Corruption", "make_attack"]
 
@@ -47,7 +48,13 @@ ATTACKS: dict[str, type[AttackBase]] = {
 def make_attack(
     spec: str, f: int, gar: str | Pipeline | None = None, *, seed: int = 0
 ) -> Adversary:
-    """An attack by f workers who know the rule `gar`: a spec, or the rule that you run.
+    """An attack to call once in each step: on the honest rows, it gives the f forged ones.
+
+    Args:
+        spec: An attack and its keys: `"alie"`, `"ipm:epsilon=3,start=100"`.
+        f: How many workers attack.
+        gar: The rule that they know, as a spec or as the rule that you run. Searches need it.
+        seed: Keys the attack's draws.
 
     >>> make_attack("ipm:epsilon=2", f=2)([[1.0], [3.0]])
     array([[-4.],
@@ -55,9 +62,9 @@ def make_attack(
     """
     f = count_of("f", f)
     spec, factory, timing = _resolve(spec)
-    attack = build(factory, Attack, "forge", Context(seed))
-    attack.rule = make_rule(gar, f, seed=seed) if isinstance(gar, str) else gar
-    adversary = Adversary(spec, attack, timing, f)
+    attack = build(factory, Attack, "forge", Context(seed=seed))
+    rule = make_rule(gar, f, seed=seed) if isinstance(gar, str) else gar
+    adversary = Adversary(spec, attack, timing, f, rule)
     if adversary.searches_rule and gar is None:
         raise InputError(f"{spec} searches against a rule: pass gar=...")
     return adversary

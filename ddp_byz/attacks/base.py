@@ -5,8 +5,8 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 import torch
 
+from ddp_byz.attacks.trials import KnownRule
 from ddp_byz.common import seeds
-from ddp_byz.rules import Pipeline
 from ddp_byz.rules.part import Part
 from ddp_byz.updates import Updates
 
@@ -18,7 +18,7 @@ class DataFacts(NamedTuple):
 
 
 class AttackBase(Part):
-    rule: Pipeline | None  # the defence, which attackers know
+    rule: KnownRule | None  # the defence, which attackers know
     attackers: np.ndarray  # the workers whose rows are being made
 
     def check(self, n: int, f: int) -> None:
@@ -43,7 +43,6 @@ class Corruption(AttackBase):
     """Each attacker spoils its own data, its own update, or both."""
 
     reads_own: ClassVar[bool] = True  # if not, attackers need compute nothing
-    only_scales: ClassVar[bool] = False  # if so, a sum that stands for its own is left uncomputed
 
     def poison(
         self, inputs: torch.Tensor, labels: torch.Tensor, facts: DataFacts

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from ddp_byz.attacks.base import Corruption
-from ddp_byz.errors import check_range
+from ddp_byz.common.ranges import Count, Finite, NonNegative
+from ddp_byz.rules.context import Context
 from ddp_byz.updates import Updates
 
 
@@ -18,17 +19,13 @@ from ddp_byz.updates import Updates
 class SignFlip(Corruption):
     """Minus `scale` times its gradient or, with local steps, its model (or only the change)."""
 
-    scale: float = 1.0
+    scale: Finite = 1.0
     of: Literal["model", "delta"] = "model"
-    only_scales = True
-
-    def __post_init__(self) -> None:
-        check_range("sign_flip:scale", self.scale)
 
     def corrupt(self, own: Updates) -> Updates:
-        if self.context.model is None or self.of == "delta":
+        if not self.context.local_training or self.of == "delta":
             return -self.scale * own
-        model = own.adopt(self.context.model)
+        model = _model(own, self.context)
         return model + self.scale * (model - own)  # a row is the model less the one sent
 
 
@@ -36,17 +33,14 @@ class SignFlip(Corruption):
 class Noise(Corruption):
     """What it would have sent, plus noise of a `share` of that vector's RMS, or of `std`."""
 
-    share: float = 0.3
-    std: float | None = None
-
-    def __post_init__(self) -> None:
-        check_range("noise:share", self.share, at_least=0)
-        check_range("noise:std", self.std, at_least=0)
+    share: NonNegative = 0.3
+    std: NonNegative | None = None
 
     def corrupt(self, own: Updates) -> Updates:
+        own = own.stored()
         if self.std is not None:
             return own + self.std * own.noise(self.seeds())
-        origin = own.zeros() if self.context.model is None else own.adopt(self.context.model)
+        origin = _model(own, self.context) if self.context.local_training else own.zeros()
         return own + self.share * own.distances_to(origin) / own.d**0.5 * own.noise(self.seeds())
 
 
@@ -54,11 +48,8 @@ class Noise(Corruption):
 class Gaussian(Corruption):
     """Pure noise."""
 
-    std: float = 1.0
+    std: NonNegative = 1.0
     reads_own = False
-
-    def __post_init__(self) -> None:
-        check_range("gaussian:std", self.std, at_least=0)
 
     def corrupt(self, own: Updates) -> Updates:
         noise = own.noise(self.seeds())
@@ -87,15 +78,17 @@ class Inf(Corruption):
 class BitFlip(Corruption):
     """Its own update, with the top bit of the exponent flipped in `count` coordinates."""
 
-    count: int = 8
-
-    def __post_init__(self) -> None:
-        check_range("bit_flip:count", self.count, at_least=1)
+    count: Count = 8
 
     def corrupt(self, own: Updates) -> Updates:
         draws = (np.random.default_rng(seed) for seed in self.seeds())
         hits = (draw.choice(own.d, min(self.count, own.d), replace=False) for draw in draws)
-        return own.stack(*map(own.indicator, hits)).map_columns(_flip_where_marked)
+        return own.stored().stack(*map(own.indicator, hits)).map_columns(_flip_where_marked)
+
+
+def _model(own: Updates, context: Context) -> Updates:
+    assert context.model is not None
+    return own.adopt(context.model)
 
 
 def _flip_where_marked(rows: torch.Tensor) -> torch.Tensor:

@@ -53,7 +53,7 @@ class AgainstKrum(Attack):
         """The largest gamma at which Krum picks one of f equal rows; else the nearest miss."""
         f = min(f, len(honest) - 1)  # a run may have removed honest workers since `check`
         line, n = Line.of(honest, start, direction), len(honest) + f
-        told = max(f, self.rule.f or 0) if self.rule else f
+        told = max(f, self.rule.f) if self.rule else f
         neighbours = max(n - told - 2, f)
         # An honest row's neighbours are some of the attackers, and its nearest honest rows.
         nearest_sums = np.sort(honest.squared_distances()).cumsum(axis=1)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ddp_byz.attacks.base import Attack
-from ddp_byz.errors import BoundError, check_range
+from ddp_byz.common.ranges import Count, Natural
+from ddp_byz.errors import BoundError
 from ddp_byz.rules.base import scatter
 from ddp_byz.rules.spectral import top_variance
 from ddp_byz.updates import Updates
@@ -16,12 +17,8 @@ from ddp_byz.updates import Updates
 class Mimic(Attack):
     """A copy of the honest worker farthest along the warm-up's direction of greatest variance."""
 
-    target: int | None = None
-    warmup: int = 10
-
-    def __post_init__(self) -> None:
-        check_range("mimic:target", self.target, at_least=0)
-        check_range("mimic:warmup", self.warmup, at_least=1)
+    target: Natural | None = None
+    warmup: Count = 10
 
     def check(self, n: int, f: int) -> None:
         if self.target is not None and self.target >= n - f:
@@ -31,7 +28,8 @@ class Mimic(Attack):
         workers = honest.workers
         assert workers is not None
         if self.target is not None:
-            return honest[(workers >= self.target).argmax()]  # the next, if it was removed
+            # The next, if it was removed.
+            return honest[np.where(workers >= self.target, workers, np.inf).argmin()]
         if (seen := self.state.get("seen", 0)) < self.warmup:
             # The sum is the scatter of the workers' updates laid end to end.
             past = self.state.get("scatter", np.zeros((0, 0)))

@@ -4,12 +4,13 @@ Bagdasaryan, Veit, Hua, Estrin and Shmatikov 2020 (the boosted backdoor).
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 import torch
 
 from ddp_byz.attacks.base import Corruption, DataFacts
-from ddp_byz.errors import InputError, check_range
+from ddp_byz.common.ranges import Finite, Natural, Range
+from ddp_byz.errors import InputError
 from ddp_byz.updates import Updates
 
 SIDE = 4  # of the trigger, in pixels
@@ -28,15 +29,10 @@ class LabelFlip(Corruption):
 class Backdoor(Corruption):
     """`boost` times an update on batches of which a `share` carry a trigger and the target."""
 
-    target: int = 0
-    share: float = 0.5
+    target: Natural = 0
+    share: Annotated[float, Range(above=0, at_most=1)] = 0.5
     trigger: Literal["corner", "center"] = "corner"
-    boost: float = 1.0
-
-    def __post_init__(self) -> None:
-        check_range("backdoor:target", self.target, at_least=0)
-        check_range("backdoor:share", self.share, above=0, at_most=1)
-        check_range("backdoor:boost", self.boost)
+    boost: Finite = 1.0
 
     def poison(
         self, inputs: torch.Tensor, labels: torch.Tensor, facts: DataFacts
@@ -51,7 +47,7 @@ class Backdoor(Corruption):
 
     def stamp(self, images: torch.Tensor, facts: DataFacts) -> torch.Tensor:
         """Draw the trigger in place: a white corner, or a checkerboard in the middle."""
-        check_range("backdoor:target", self.target, below=facts.classes)
+        Range(below=facts.classes).check("backdoor:target", self.target)
         if images.ndim < 3 or min(images.shape[-2:]) < SIDE:
             raise InputError(
                 f"backdoor needs images, not inputs of shape {tuple(images.shape[1:])}."

@@ -8,7 +8,8 @@ from typing import Literal
 
 from ddp_byz.attacks.base import Attack
 from ddp_byz.attacks.lines import AgainstKrum
-from ddp_byz.errors import InputError, check_range
+from ddp_byz.common.ranges import Finite, Natural, NonNegative
+from ddp_byz.errors import InputError
 from ddp_byz.rules.medians import geometric_median, medoid
 from ddp_byz.updates import Updates
 
@@ -17,12 +18,8 @@ from ddp_byz.updates import Updates
 class Norm(AgainstKrum):
     """The honest mean, moved along one coordinate as far as Krum allows, or by `gamma`."""
 
-    coordinate: int = 0
-    gamma: float | None = None
-
-    def __post_init__(self) -> None:
-        check_range("norm:coordinate", self.coordinate, at_least=0)
-        check_range("norm:gamma", self.gamma)
+    coordinate: Natural = 0
+    gamma: Finite | None = None
 
     def is_searched(self) -> bool:
         return self.gamma is None
@@ -40,10 +37,7 @@ class Seesaw(Attack):
     """The honest median row, each attacker adding noise of a small share of its norm."""
 
     reference: Literal["medoid", "geometric", "coordinate"] = "medoid"
-    noise: float = 0.001
-
-    def __post_init__(self) -> None:
-        check_range("seesaw:noise", self.noise, at_least=0)
+    noise: NonNegative = 0.001
 
     def forge(self, honest: Updates, f: int) -> Updates:
         if self.reference == "medoid":
@@ -58,10 +52,7 @@ class Seesaw(Attack):
 class SeesawReverse(AgainstKrum):
     """(1 - scale) times the honest geometric median; by default, 0.99 of what Krum allows."""
 
-    scale: float | None = None
-
-    def __post_init__(self) -> None:
-        check_range("seesaw_reverse:scale", self.scale)
+    scale: Finite | None = None
 
     def is_searched(self) -> bool:
         return self.scale is None

@@ -11,7 +11,7 @@ import numpy as np
 
 from ddp_byz.attacks.base import Attack
 from ddp_byz.attacks.lines import Line
-from ddp_byz.errors import check_range
+from ddp_byz.common.ranges import Finite
 from ddp_byz.updates import Updates
 
 
@@ -19,10 +19,7 @@ from ddp_byz.updates import Updates
 class ALIE(Attack):
     """The honest mean, less z deviations in every coordinate."""
 
-    z: float = 1.5
-
-    def __post_init__(self) -> None:
-        check_range("alie:z", self.z)
+    z: Finite = 1.5
 
     def forge(self, honest: Updates, f: int) -> Updates:
         mean, std = honest.mean_and_std()
@@ -33,10 +30,7 @@ class ALIE(Attack):
 class IPM(Attack):
     """The honest mean, times minus epsilon."""
 
-    epsilon: float = 2.0
-
-    def __post_init__(self) -> None:
-        check_range("ipm:epsilon", self.epsilon)
+    epsilon: Finite = 2.0
 
     def forge(self, honest: Updates, f: int) -> Updates:
         return -self.epsilon * honest.mean()
@@ -75,11 +69,10 @@ class Optimal(Attack):
         fixed = honest.stack(start.repeat(f), mean)[order].sent_by(workers[order])
         moving = honest.zeros().repeat(len(honest)).stack(step.repeat(f))[order]
         fixed, moving = fixed.aligned_with(moving)
-        told = rule.largest_f(len(workers)) or 0  # a run may have removed workers
 
         @cache
         def harm(exponent: float) -> float:
-            return rule.trial(fixed + 2**exponent * moving, told).distances_to(mean)[0]
+            return rule.trial(fixed + 2**exponent * moving).distances_to(mean)[0]
 
         best, stride = float(max(range(-4, 7), key=harm)), 0.5
         while harm.cache_info().currsize < self.trials:

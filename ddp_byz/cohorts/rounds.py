@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from ddp_byz.rules.context import Context
+
 
 class Round(NamedTuple):
     """All that the server sees. An update is the global model minus a local one, flattened."""
@@ -17,6 +19,12 @@ class Round(NamedTuple):
     lr: float
     # The schedule's factor on the rate at which the clients trained. 1 if they send gradients.
     local_lr_factor: float = 1.0
+
+    @classmethod
+    def of(cls, means: Tensor, context: Context) -> "Round":
+        assert context.model is not None
+        factor = context.lr_factor if context.local_training else 1.0
+        return cls(context.step, means, list(context.cohorts), context.model, context.lr, factor)
 
 
 # Attack-free runs from the same initial weights, each index with its own split and shuffles.

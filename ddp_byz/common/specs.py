@@ -58,6 +58,12 @@ def canonical(text: str) -> str:
     return "+".join(str(Spec(name, dict(sorted(options.items())))) for name, options in specs)
 
 
+def are_alike(first: str, second: str) -> bool:
+    """Whether two canonical specs or chains differ at most as `tau=10` and `tau=10.0` do."""
+    whole = partial(re.sub, r"(=[+-]?\d+)\.0*(?=$|[,+])", r"\1")
+    return whole(first) == whole(second)
+
+
 def resolve(text: str, table: Table, kind: str, given: Collection[str] = ()) -> partial[Any]:
     """The class or function that a spec names, bound to its checked options.
 

@@ -7,20 +7,15 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from ddp_byz.common.tensors import split_like
+from ddp_byz.common.torch_private import copy_each
 from ddp_byz.errors import InputError
 
 
-def trained_parameters(ddp: DistributedDataParallel) -> list[torch.nn.Parameter]:
+def trained_parameters(ddp: DistributedDataParallel) -> dict[str, torch.nn.Parameter]:
     """The parameters whose gradients DDP reduces, in the order of the whole gradient."""
-    named = ddp.module.named_parameters()
-    return [p for name, p in named if p.requires_grad and name not in ddp.parameters_to_ignore]
-
-
-def split_like(flat: torch.Tensor, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Views of the last dimension, shaped like each tensor in turn."""
-    runs = flat.split([tensor.numel() for tensor in tensors], dim=-1)
-    leading = flat.shape[:-1]
-    return [run.view((*leading, *t.shape)) for run, t in zip(runs, tensors, strict=True)]
+    named, ignored = ddp.module.named_parameters(), ddp.parameters_to_ignore
+    return {name: p for name, p in named if p.requires_grad and name not in ignored}
 
 
 class _Bucket(NamedTuple):
@@ -31,23 +26,20 @@ class _Bucket(NamedTuple):
 
 
 class WholeGradient:
-    """Copies buckets to `sent`, calls `exchange` after the last, and copies `received` back.
+    """Copies buckets to `sent`, calls `when_whole` after the last, and copies `received` back.
 
     DDP regroups and reorders its buckets, so places are keyed by parameter. A rule thus sees
     the same coordinates at every step, whatever `bucket_cap_mb` or the memory format is.
     """
 
+    when_whole: Callable[[], None]
+
     def __init__(
-        self,
-        ddp: DistributedDataParallel,
-        sent: torch.Tensor,
-        received: torch.Tensor,
-        exchange: Callable[[], None],
+        self, ddp: DistributedDataParallel, sent: torch.Tensor, received: torch.Tensor
     ) -> None:
-        parameters: list[torch.Tensor] = list(trained_parameters(ddp))
+        parameters: list[torch.Tensor] = list(trained_parameters(ddp).values())
         self._sent = dict(zip(parameters, split_like(sent, parameters), strict=True))
         self._received = dict(zip(parameters, split_like(received, parameters), strict=True))
-        self._exchange = exchange
         self._known: dict[int, _Bucket] = {}
         self._waiting: list[tuple[_Bucket, torch.futures.Future[torch.Tensor]]] = []
         self._missing = len(parameters)
@@ -57,6 +49,7 @@ class WholeGradient:
             raise InputError(
                 f"This model cannot take another communication hook. {error}"
             ) from None
+        ddp.broadcast_buffers = False  # else rank 0's would go round the hook
 
     def __getstate__(self) -> None:
         """DDP copies and pickles a hook's state, though the copy of the model gets no hook."""
@@ -64,7 +57,7 @@ class WholeGradient:
     def add(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         buffer = bucket.buffer()
         known = self._known.get(buffer.data_ptr()) or self._map(bucket)
-        torch._foreach_copy_(known.sent, known.gradients)
+        copy_each(known.sent, known.gradients)
         devices = None if buffer.device.type == "cpu" else [buffer.device]
         future: torch.futures.Future[torch.Tensor] = torch.futures.Future(devices=devices)  # type: ignore[arg-type]
         self._waiting.append((known, future))
@@ -77,9 +70,9 @@ class WholeGradient:
     def _finish(self) -> None:
         waiting, self._waiting, self._missing = self._waiting, [], len(self._sent)
         self._known = {bucket.buffer.data_ptr(): bucket for bucket, _ in waiting}
-        self._exchange()
+        self.when_whole()
         for bucket, future in waiting:
-            torch._foreach_copy_(bucket.gradients, bucket.received)
+            copy_each(bucket.gradients, bucket.received)
             future.set_result(bucket.buffer)
 
     def _map(self, bucket: dist.GradBucket) -> _Bucket:

@@ -1,7 +1,7 @@
 """The collectives that the exchanges need. With one process and no group, they do nothing."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 
 from ddp_byz.errors import InputError
-from ddp_byz.updates.storage import Shard
 
 T = TypeVar("T")
 FEW_VALUES = 1 << 16  # up to here, a second round of messages costs more than their bytes
@@ -27,31 +26,29 @@ class Ranks:
         self.bytes_sent = 0
 
     def all_to_all(
-        self, out: torch.Tensor, sent: torch.Tensor, receives: Sequence[int], sends: Sequence[int]
+        self, out: torch.Tensor, sent: torch.Tensor, receives: np.ndarray, sends: np.ndarray
     ) -> None:
         """Flat tensors, each cut into one run for each rank."""
-        dist.all_to_all_single(out, sent, list(receives), list(sends), group=self.group)
-        self.bytes_sent += (sum(sends) - sends[self.rank]) * sent.element_size()
+        dist.all_to_all_single(out, sent, receives.tolist(), sends.tolist(), group=self.group)
+        self.bytes_sent += int(sends.sum() - sends[self.rank]) * sent.element_size()
 
-    def collect(
-        self, out: torch.Tensor, rows: torch.Tensor, counts: Sequence[int], to: int = 0
-    ) -> list[torch.Tensor]:
-        """Send `counts[r]` rows from each rank r to one rank, which gets them all in order.
+    def send_rows(
+        self, sent: torch.Tensor, destinations: np.ndarray, out: torch.Tensor, sources: np.ndarray
+    ) -> None:
+        """Each row of `sent` goes to a rank, and each of `out` comes from one, in rising order."""
+        runs = (
+            np.bincount(r, minlength=self.size) * sent.shape[1] for r in (sources, destinations)
+        )
+        self.all_to_all(out.view(-1), sent.view(-1), *runs)
 
-        Others' rows arrive in `out`, and its own stay in place. Over gloo this beats `gather`.
-        """
-        d, own = rows.shape[1], rows[: counts[self.rank]]
-        if self.size == 1:
-            return [own]
-        silent = [0] * self.size
-        if self.rank != to:
-            sends = [own.numel() * (rank == to) for rank in range(self.size)]
-            self.all_to_all(own.new_empty(0), own.view(-1), silent, sends)
-            return []
-        out = out[: sum(counts) - len(own)]
-        receives = [count * d * (rank != to) for rank, count in enumerate(counts)]
-        self.all_to_all(out.view(-1), own.new_empty(0), receives, silent)
-        return [out[: sum(counts[:to])], own, out[sum(counts[:to]) :]]
+    def send_to_root(self, own: torch.Tensor, hosts: np.ndarray, out: torch.Tensor) -> None:
+        """`hosts` has the rank of each row. The root's `out` gets those of all other ranks."""
+        if not hosts.any():
+            return
+        if self.is_root:
+            self.send_rows(own[:0], hosts[:0], out, hosts[hosts > 0])
+        else:
+            self.send_rows(own, np.zeros(len(own), dtype=int), own[:0], hosts[:0])
 
     def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.size > 1:
@@ -90,7 +87,7 @@ class Ranks:
                 _in_order(self.all_gather(values), self.size).cpu().numpy().reshape(partial.shape)
             )
         values = torch.nn.functional.pad(values, (0, -len(values) % self.size))
-        runs, received = [len(values) // self.size] * self.size, torch.empty_like(values)
+        runs, received = np.full(self.size, len(values) // self.size), torch.empty_like(values)
         self.all_to_all(received, values, runs, runs)
         total = self.all_gather(_in_order(received, self.size))
         return total.view(-1)[: partial.size].cpu().numpy().reshape(partial.shape)
@@ -121,22 +118,3 @@ class Ranks:
 
 def _in_order(values: torch.Tensor, parts: int) -> torch.Tensor:
     return values.view(parts, -1).cumsum(dim=0)[-1]
-
-
-class RankShard(Shard):
-    """This rank's share of d columns."""
-
-    def __init__(self, ranks: Ranks, d: int) -> None:
-        self.ranks, self.step = ranks, -(-d // ranks.size)
-        edges = np.minimum(np.arange(ranks.size + 1) * self.step, d)
-        self.widths: list[int] = np.diff(edges).tolist()
-        super().__init__(d, int(edges[ranks.rank]), int(edges[ranks.rank + 1]))
-
-    def sum(self, partial: np.ndarray) -> np.ndarray:
-        return self.ranks.sum(partial)
-
-    def gather(self, local: torch.Tensor) -> torch.Tensor:
-        whole = local.new_zeros(len(local), self.d)
-        whole[:, self.start : self.stop] = local
-        dist.all_reduce(whole, group=self.ranks.group)
-        return whole

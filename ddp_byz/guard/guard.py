@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -11,16 +12,21 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ddp_byz.attacks import Adversary, make_attack
-from ddp_byz.distributed.buffers import BufferMedian, saved_buffers
-from ddp_byz.distributed.exchange import NO_ONE, Decision, exchange_class
+from ddp_byz.common import torch_private
+from ddp_byz.common.tensors import saved_buffers
+from ddp_byz.distributed.aggregator import Aggregator
+from ddp_byz.distributed.decision import Submission
+from ddp_byz.distributed.exchanges import exchange_class
 from ddp_byz.distributed.hook import WholeGradient, trained_parameters
 from ddp_byz.distributed.placement import Placement
 from ddp_byz.distributed.ranks import Ranks
-from ddp_byz.distributed.rejections import Rejections, rejected
 from ddp_byz.errors import InputError, unknown
 from ddp_byz.rules import Pipeline, count_of, make_rule
+from ddp_byz.rules.context import NO_ONE, Context
+from ddp_byz.rules.ledger import Ledger
+from ddp_byz.updates.layout import Layout
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def register(
@@ -38,11 +44,21 @@ def register(
 ) -> "Guard":
     """Aggregate a DDP model's gradients by the rule `gar`, which withstands f bad ranks.
 
-    Call it on every rank, before the first forward pass. To rehearse a fault, name an `attack`
-    and the ranks that make it: `byzantine` is a list of them, or a count of the last (f).
-    A rule with a radius or a state needs your `scaler`, if you use one.
+    Call it on every rank, before the first forward pass.
+
+    Args:
+        ddp_model: A `DistributedDataParallel`, compiled or not.
+        gar, f: The rule or chain, and how many ranks may be bad.
+        exchange: Who runs the rule: rank 0, or every rank on its slice of the gradient.
+        process_group: A group of the model's ranks to carry the exchange; by default its own.
+        attack, byzantine: A fault to rehearse, and its ranks: a list, or a count of the last (f).
+        buffers: Whether buffers become the median of all ranks' own, or stay each rank's.
+        scaler: Your `GradScaler`, if you use one. A rule with a radius or a state needs it.
+        seed: Keys the draws of the rule and the attack.
+
+    Example: `guard = register(DistributedDataParallel(net), gar="trimmed_mean", f=1)`.
     """
-    ddp = _supported(getattr(ddp_model, "_orig_mod", ddp_model))  # inside torch.compile's wrapper
+    ddp = _supported(torch_private.uncompiled(ddp_model))
     for kind, choice, choices in (
         ("exchange", exchange, ("root", "sharded")),
         ("buffers", buffers, ("median", "local")),
@@ -52,13 +68,28 @@ def register(
     members = dist.get_process_group_ranks
     if process_group is not None and members(process_group) != members(ddp.process_group):
         raise InputError("process_group must hold the same ranks as the DDP model's own group.")
-    ranks = Ranks(trained_parameters(ddp)[0].device, process_group or ddp.process_group)
+    parameters = trained_parameters(ddp)
+    device = next(iter(parameters.values())).device
+    ranks = Ranks(device, process_group or ddp.process_group)
     rule = make_rule(gar, f, seed=seed)
     rule.check(ranks.size)
     if rule.needs_reference:
         raise InputError(f"{gar} needs a server with clean data, which DDP lacks. Try median.")
     adversary, attackers = _rehearsal(attack, byzantine, rule, ranks.size, seed)
-    return Guard(ddp, ranks, rule, exchange, adversary, attackers, buffers == "median", scaler)
+    layout = Layout.of_layers({name: p.numel() for name, p in parameters.items()})
+    dtype = functools.reduce(torch.promote_types, (p.dtype for p in parameters.values()))
+    aggregator = Aggregator(
+        exchange_class(exchange, ranks)(ranks, Placement([1] * ranks.size), layout, dtype),
+        rule,
+        Ledger(ranks.size),
+        adversary=adversary,
+        attackers=attackers,
+        finds_rejections=True,
+    )
+    guard = Guard(ddp, aggregator, attackers, buffers == "median", scaler)
+    if scaler is None and rule.depends_on_scale:
+        ddp.register_forward_pre_hook(functools.partial(_refuse_fp16, rule.spec, device.type))
+    return guard
 
 
 class Guard:
@@ -67,39 +98,28 @@ class Guard:
     def __init__(
         self,
         ddp: DistributedDataParallel,
-        ranks: Ranks,
-        rule: Pipeline,
-        exchange: str,
-        adversary: Adversary | None,
+        aggregator: Aggregator,
         attackers: np.ndarray,
         combines_buffers: bool,
         scaler: torch.amp.GradScaler | None,
     ) -> None:
-        parameters = trained_parameters(ddp)
-        dtype = functools.reduce(torch.promote_types, (p.dtype for p in parameters))
-        like = parameters[0].new_empty(sum(p.numel() for p in parameters), dtype=dtype)
-        kind, placement = exchange_class(exchange, ranks), Placement([1] * ranks.size)
-        self._exchange = kind(ranks, placement, like, rule, adversary, attackers)
-        self._attackers, self._scaler = attackers, scaler
-        self._rejections = Rejections(ranks.size)
+        self._aggregator, self._attackers, self._scaler = aggregator, attackers, scaler
         self.steps = 0
-        WholeGradient(ddp, self._exchange.rows[0], self._exchange.result, self._step)
+        exchange, ranks = aggregator.exchange, aggregator.ledger.ids
+        parameters = list(trained_parameters(ddp).values())
+        seed = aggregator.rule.context.seed
+        self._context = Context(seed=seed, parameters=parameters, ids=ranks, present=ranks)
+        WholeGradient(ddp, exchange.rows[0], exchange.result).when_whole = self._step
 
-        ddp.broadcast_buffers = False  # else rank 0's would overwrite the others'
         saved = saved_buffers(ddp.module) if combines_buffers else {}
         # Modules may replace their buffers, so each is found anew at every step.
         paths = [name.rpartition(".") for name in saved if name not in ddp.parameters_to_ignore]
         self._buffer_homes = [(ddp.module.get_submodule(path), name) for path, _, name in paths]
-        self._buffer_median = BufferMedian(self._exchange)
-        if scaler is None and rule.depends_on_scale:
-            ddp.register_forward_pre_hook(
-                functools.partial(_refuse_fp16, rule.spec, like.device.type)
-            )
 
     @property
     def rejections(self) -> dict[int, float]:
         """For each rank, the share of recent steps in which the rule rejected its gradient."""
-        return dict(enumerate(self._rejections.shares().tolist()))
+        return dict(enumerate(self._aggregator.ledger.suspicion.tolist()))
 
     def suspects(self, share: float = 0.5) -> list[int]:
         """The ranks that were rejected in more than a share of recent steps, the worst first."""
@@ -108,58 +128,55 @@ class Guard:
 
     @property
     def bytes_sent(self) -> int:
-        return self._exchange.ranks.bytes_sent
+        """So far, by this rank."""
+        return self._aggregator.exchange.ranks.bytes_sent
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and plain values. Save rank 0's, and load it on every rank.
 
         Only a sharded rule whose state is not its result (`foolsgold`) needs all ranks to call it.
         """
-        return {
-            "format_version": FORMAT_VERSION,
-            "steps": self.steps,
-            "rejections": self._rejections.state_dict(),
-            **self._exchange.state_dict(),
-        }
+        state = {"format_version": FORMAT_VERSION, "steps": self.steps}
+        return state | self._aggregator.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state.get("format_version") != FORMAT_VERSION:
-            raise InputError(f"This is not a guard's state of format version {FORMAT_VERSION}.")
-        self._exchange.load_state_dict(state)
-        self._rejections.load_state_dict(state["rejections"])
+        """Go on from a state, which may be of another number of ranks."""
+        if state.get("format_version") not in range(1, FORMAT_VERSION + 1) or "steps" not in state:
+            raise InputError(
+                f"This is not a guard's state of format version 1 to {FORMAT_VERSION}."
+            )
+        if state["format_version"] == 1:
+            counts, steps = state["rejections"]["counts"], state["rejections"]["steps"]
+            shares = [count / max(steps, 1) for count in counts]
+            state = {**state, "ledger": {"suspicion": shares, "steps": steps}}
+        self._aggregator.load_state_dict(state)
         self.steps = state["steps"]
 
     def _step(self) -> None:
-        exchange = self._exchange
-        scale = self._scaler.get_scale() if self._scaler else 1.0
+        aggregator, context = self._aggregator, replace(self._context, step=self.steps)
+        adversary, scale = aggregator.adversary, self._scaler.get_scale() if self._scaler else 1.0
         if scale != 1:
-            exchange.rows.div_(scale)
-        decision = exchange(exchange.begin(self.steps, self._attackers))
-        self._count_rejections(decision)
+            aggregator.exchange.rows.div_(scale)
+        buffers = [getattr(module, name).data for module, name in self._buffer_homes]
+        attacking = adversary.acting(self._attackers, context) if adversary else NO_ONE
+        submission = Submission(buffers=[buffer[None] for buffer in buffers], attacking=attacking)
+        decision = aggregator.step(submission, context)
         if scale != 1:
-            exchange.result.mul_(scale)
-        if buffers := [getattr(module, name) for module, name in self._buffer_homes]:
-            self._buffer_median(buffers, buffers)
+            decision.result.mul_(scale)
+        torch_private.copy_each(buffers, decision.buffers)
         self.steps += 1
-
-    def _count_rejections(self, decision: Decision | None) -> None:
-        ranks = self._exchange.ranks
-        verdicts = np.zeros(ranks.size) if decision is None else rejected(decision).astype(float)
-        if not self._exchange.decides_everywhere:
-            verdicts = ranks.sum(verdicts)
-        self._rejections.add(verdicts)
 
 
 def _supported(ddp: nn.Module) -> DistributedDataParallel:
     if not isinstance(ddp, DistributedDataParallel):
         raise InputError(f"register needs a DistributedDataParallel, not a {type(ddp).__name__}.")
-    parameters = trained_parameters(ddp)
+    parameters = trained_parameters(ddp).values()
     embeddings = (m for m in ddp.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
     unsupported = {
         "skip_all_reduce_unused_params": ddp.skip_all_reduce_unused_params,
-        "delay_all_reduce_named_params": ddp._delay_all_reduce_params,
+        "delay_all_reduce_named_params": torch_private.delays_all_reduce(ddp),
         "DDP's own mixed_precision (autocast works)": ddp.mixed_precision is not None,
-        'optimize_ddp="python_reducer"': ddp._use_python_reducer,
+        'optimize_ddp="python_reducer"': torch_private.uses_python_reducer(ddp),
         "sparse gradients": any(m.sparse and m.weight.requires_grad for m in embeddings),
         "complex parameters": any(p.is_complex() for p in parameters),
         "a model on several devices": len({p.device for p in parameters}) > 1,
@@ -169,8 +186,7 @@ def _supported(ddp: nn.Module) -> DistributedDataParallel:
             raise InputError(
                 f"register needs each rank's whole gradient, and cannot take {feature}."
             )
-    buckets = ddp.reducer._get_zeros_like_grad_buckets()
-    if {p for bucket in buckets for p in bucket.parameters()} != set(parameters):
+    if torch_private.reduced_parameters(ddp) != set(parameters):
         raise InputError(
             "A parameter's requires_grad has changed since the model was wrapped in DDP. "
             "Call register right after wrapping it."

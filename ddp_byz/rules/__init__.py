@@ -6,7 +6,8 @@ from functools import lru_cache, partial
 from typing import Any
 
 from ddp_byz.common import specs
-from ddp_byz.errors import InputError, check_range
+from ddp_byz.common.ranges import Range
+from ddp_byz.errors import InputError
 from ddp_byz.rules import (
     centered_clipping,
     coordinatewise,
@@ -20,7 +21,9 @@ from ddp_byz.rules import (
     trust,
 )
 from ddp_byz.rules.base import PreAggregator, Rule, Stage
-from ddp_byz.rules.part import Context, build
+from ddp_byz.rules.context import Context
+from ddp_byz.rules.layerwise import Layerwise
+from ddp_byz.rules.part import build
 from ddp_byz.rules.pipeline import Pipeline
 
 __all__ = [
@@ -58,30 +61,45 @@ RULES: dict[str, type[Rule]] = {
     "fltrust": trust.FLTrust,
     "foolsgold": trust.FoolsGold,
 }
-PRE_AGGREGATORS: dict[str, type[PreAggregator]] = {
+PRE_AGGREGATORS: dict[str, type[Stage]] = {
     "nnm": pre_aggregators.NNM,
     "bucketing": pre_aggregators.Bucketing,
     "clip": pre_aggregators.Clip,
     "arc": pre_aggregators.ARC,
+    "layerwise": Layerwise,
 }
 
 
 def make_rule(spec: str, f: int | None = None, *, seed: int = 0) -> Pipeline:
-    """A rule that withstands f forged rows, and keeps its state from call to call.
+    """A rule to call once in each step. It keeps its state, and draws anew, from call to call.
+
+    Args:
+        spec: A rule, after any pre-aggregators: `"krum"`, `"bucketing:size=3+median"`.
+        f: How many rows may be forged. Rules whose formula has no f need none.
+        seed: Keys the draws of rules that make any.
 
     >>> make_rule("nnm+trimmed_mean", f=1)([[1.0], [2.0], [90.0]])
     array([1.5])
     """
     spec, factories = _resolve(spec)
-    context = Context(seed)
-    stages = [build(factory, base, "aggregate", context) for factory, base in factories]
-    return Pipeline(spec, stages, None if f is None else count_of("f", f), context)
+    f, context = None if f is None else count_of("f", f), Context(seed=seed)
+    stages = []
+    for place, (factory, base) in enumerate(factories):
+        stages.append(stage := build(factory, base, "aggregate", context))
+        if isinstance(stage, Layerwise):
+            rest = "+".join(specs.split_chain(spec)[place + 1 :])
+            stage.follow_with(partial(make_rule, rest, f, seed=seed))
+            break
+    return Pipeline(spec, stages, f, context)
 
 
 def aggregate(x: Any, spec: str, f: int | None = None, *, seed: int = 0, **known: Any) -> Any:
-    """Turn n updates into one: an (n, d) tensor or array, or a list of n of one shape.
+    """Turn n updates into one, of the same kind, dtype and device: `make_rule`, called once.
 
-    The result has the input's kind, dtype and device. `known` is `reference=` or `counts=`.
+    Args:
+        x: An (n, ...) tensor or array, a list of n of one shape, or a mapping from ids to them.
+        spec, f, seed: As for `make_rule`.
+        known: `reference`, `counts`, `model` or `layers`, as for a call of the rule.
 
     >>> aggregate([[1.0], [2.0], [90.0]], "median")
     array([2.])
@@ -94,7 +112,7 @@ def count_of(name: str, value: Any) -> int:
         count = operator.index(value)
     except TypeError:
         raise InputError(f"{name} must be a whole number, not {value!r}.") from None
-    check_range(name, count, at_least=0)
+    Range(at_least=0).check(name, count)
     return count
 
 
@@ -114,6 +132,6 @@ def _stage(text: str, base: type[Stage]) -> tuple[partial[Any], type[Stage]]:
     table: specs.Table = RULES if base is Rule else PRE_AGGREGATORS
     kind = "rule" if base is Rule else "pre-aggregator"
     factory = specs.resolve(text, table, kind, given=("updates", "f"))
-    if inspect.isclass(factory.func) and not issubclass(factory.func, base):
+    if "." in name and inspect.isclass(factory.func) and not issubclass(factory.func, base):
         raise InputError(f"The {kind} {name} must be a function or a ddp_byz.{base.__name__}.")
     return factory, base

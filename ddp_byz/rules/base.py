@@ -4,6 +4,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from ddp_byz.rules.context import Context
 from ddp_byz.rules.part import Part
 from ddp_byz.updates import Updates
 
@@ -28,6 +29,10 @@ class Stage(Part):
     def rows_after(self, n: int) -> int:
         return n
 
+    def state_rows(self, n: int) -> int:
+        """How many rows of d numbers `state` holds, for the trainer's check of its memory."""
+        return 0
+
     def aggregate(self, updates: Updates, f: int) -> Updates:
         raise NotImplementedError(f"{type(self).__name__} must define aggregate(updates, f).")
 
@@ -51,6 +56,21 @@ def lowest(scores: np.ndarray, count: int) -> np.ndarray:
 def clipping(norms: np.ndarray, radius: float) -> np.ndarray:
     """The factors that shrink vectors of these norms to within a radius."""
     return radius / np.maximum(norms, max(radius, TINY))
+
+
+def median_length(lengths: np.ndarray) -> float:
+    """A radius on the rows' own scale: no minority can raise it past an honest row's length."""
+    return float(np.sort(lengths)[(len(lengths) - 1) // 2])
+
+
+def sample_counts(updates: Updates, context: Context) -> np.ndarray | None:
+    """The samples behind each row, where they are known."""
+    if context.counts is None:
+        return None
+    if updates.workers is not None:
+        return context.counts[updates.workers]
+    groups = updates.members
+    return None if groups is None else np.array([context.counts[ids].sum() for ids in groups])
 
 
 def scatter(squared_distances: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:

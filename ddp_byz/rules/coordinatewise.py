@@ -4,7 +4,7 @@ Yin, Chen, Ramchandran and Bartlett 2018 (median, trimmed mean); Xie, Koyejo and
 (MeaMed).
 """
 
-from ddp_byz.rules.base import Rule
+from ddp_byz.rules.base import Rule, sample_counts
 from ddp_byz.updates import Updates
 
 
@@ -17,9 +17,7 @@ class Mean(Rule):
         return 1
 
     def aggregate(self, updates: Updates, f: int) -> Updates:
-        if self.context.counts is None or updates.workers is None:
-            return updates.mean()
-        return updates.mean(self.context.counts[updates.workers])
+        return updates.mean(sample_counts(updates, self.context))
 
 
 class Median(Rule):

@@ -2,7 +2,11 @@
 
 from ddp_byz.common import specs
 
-FORMAT_1_DEFAULTS = {"centered_clipping": {"tau": "10.0"}, "dnc": {"coordinates": "10000"}}
+FORMAT_1_DEFAULTS: dict[str, dict[str, float]] = {
+    "centered_clipping": {"tau": 10.0},
+    "clip": {"radius": 1.0},
+    "dnc": {"coordinates": 10_000},
+}
 
 
 def as_in_format_1(chain: str) -> str:
@@ -11,8 +15,8 @@ def as_in_format_1(chain: str) -> str:
     >>> as_in_format_1("nnm+dnc")
     'nnm+dnc:coordinates=10000'
     """
-    stages = (
-        specs.Spec(name, FORMAT_1_DEFAULTS.get(name, {}) | options)
-        for name, options in map(specs.parse, specs.split_chain(chain))
-    )
-    return specs.canonical("+".join(map(str, stages)))
+    stages = []
+    for name, options in map(specs.parse, specs.split_chain(chain)):
+        earlier = {key: str(value) for key, value in FORMAT_1_DEFAULTS.get(name, {}).items()}
+        stages.append(str(specs.Spec(name, earlier | options)))
+    return specs.canonical("+".join(stages))

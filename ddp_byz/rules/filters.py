@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ddp_byz.errors import BoundError, check_range
+from ddp_byz.common.ranges import Natural
+from ddp_byz.errors import BoundError
 from ddp_byz.rules.base import Rule, lowest
 from ddp_byz.updates import Updates
 
@@ -35,10 +36,7 @@ class CGE(Rule):
 class MoNNA(Rule):
     """The mean of the n - f rows nearest a trusted one, itself included."""
 
-    trusted: int = 0
-
-    def __post_init__(self) -> None:
-        check_range("monna:trusted", self.trusted, at_least=0)
+    trusted: Natural = 0
 
     def check(self, n: int, f: int) -> None:
         if self.trusted >= n:

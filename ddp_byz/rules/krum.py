@@ -5,10 +5,12 @@ Rouault 2018 (Bulyan); "A Seesaw Model Attack Algorithm for Distributed Learning
 """
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 
-from ddp_byz.errors import BoundError, check_range
+from ddp_byz.common.ranges import Count, Range
+from ddp_byz.errors import BoundError
 from ddp_byz.rules.base import Rule, lowest
 from ddp_byz.updates import Updates
 
@@ -33,10 +35,7 @@ class Krum(Rule):
 class MultiKrum(Krum):
     """The mean of the m (n - f) rows of lowest Krum score."""
 
-    m: int | None = None
-
-    def __post_init__(self) -> None:
-        check_range("multi_krum:m", self.m, at_least=1)
+    m: Count | None = None
 
     def check(self, n: int, f: int) -> None:
         if self.m is not None and self.m > n - f:
@@ -66,10 +65,7 @@ class Bulyan(Rule):
 class ClusteringKrum(Rule):
     """Krum over the means of average-linkage clusters. It carries no guarantee."""
 
-    clusters: int = 5
-
-    def __post_init__(self) -> None:
-        check_range("hc_krum:clusters", self.clusters, at_least=3)
+    clusters: Annotated[int, Range(at_least=3)] = 5
 
     def fewest_rows(self, f: int) -> int:
         return max(self.clusters, f + 1)

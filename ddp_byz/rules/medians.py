@@ -4,17 +4,14 @@ Pillutla, Kakade and Harchaoui 2022 (smoothed Weiszfeld); "A Seesaw Model Attack
 Distributed Learning" (the cosine variant, which it names and we define).
 """
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from ddp_byz.errors import check_range
+from ddp_byz.common.ranges import Count, NonNegative
 from ddp_byz.rules.base import TINY, Rule, lowest
+from ddp_byz.rules.weiszfeld import median_weights
 from ddp_byz.updates import Updates
-
-MOST_ITERATIONS = 10_000
-TOLERANCE = 1e-9  # on the weights, relative to each
 
 
 def medoid(updates: Updates) -> int:
@@ -38,39 +35,10 @@ def _about_medoid(updates: Updates) -> tuple[int, np.ndarray]:
 
 
 def geometric_median(updates: Updates, nu: float = 0.0) -> Updates:
-    """Weiszfeld's iteration to convergence, on the rows' weights alone.
-
-    It crawls when the minimum is on or near a row, which can only be the medoid. So each step
-    bounds the other distances by squares, as Weiszfeld does, but keeps the medoid's exact.
-    """
+    """The point z of least sum(|x_i - z|), with distances counted as at least `nu`."""
     start, products = _about_medoid(updates)
-    squares = np.maximum(products.diagonal(), 0.0)
-    apart = np.sign(squares)
-    copies = len(apart) - int(np.count_nonzero(apart))
-    pulls = apart / np.sqrt(squares + TINY)
-    holds = not nu and pulls.dot(products).dot(pulls) < (1 - TOLERANCE) * copies**2
-    if holds or copies == len(apart):
-        return updates[start]
-    radius = np.sort(squares)[len(squares) // 2]
-    floor = np.full_like(squares, max(nu**2, 1e-24 * radius, TINY))
-    # The point is the medoid plus `step * pulls` on the rows' offsets from it.
-    pulls = 1.0 * (squares <= radius)
-    _, along, _ = terms = np.array([squares, products.dot(pulls), apart])
-    total = float(np.count_nonzero(pulls))
-    step, force = 1 / total, math.sqrt(max(pulls.dot(along), TINY))
-    for _ in range(MOST_ITERATIONS):
-        gaps = np.dot((1.0, -2 * step, (step * force) ** 2), terms)  # squared, to the point
-        before, pulls = pulls, apart / np.sqrt(np.maximum(gaps, floor))
-        total_before, total = total, float(pulls.dot(apart))
-        products.dot(pulls, out=along)  # which is a row of `terms`
-        force = math.sqrt(max(pulls.dot(along), TINY))
-        step = max((1 - copies / force) / total, nu / (nu * total + copies))
-        moves = abs(total - total_before) > TOLERANCE * total  # mostly settles it, and is quick
-        if not (moves or np.count_nonzero(np.abs(pulls - before) > TOLERANCE * pulls)):
-            break
-    weights = step * pulls
-    weights[apart == 0] = (1 - weights.sum()) / copies
-    return weights @ updates
+    weights = median_weights(products, nu)
+    return updates[start] if weights is None else weights @ updates
 
 
 class Medoid(Rule):
@@ -84,15 +52,16 @@ class Medoid(Rule):
 
 @dataclass(kw_only=True)
 class GeometricMedian(Rule):
-    """The point of least summed distance; with `iterations`, that many steps from zero."""
+    """The point of least summed distance; with `iterations`, that many steps from zero.
 
-    iterations: int | None = None
-    nu: float = 0.0  # distances count as at least this
+    Weiszfeld's step is z = sum(b_i x_i) / sum(b_i), with b_i = 1 / max(nu, |x_i - z|).
+    """
+
+    iterations: Count | None = None
+    nu: NonNegative = 0.0  # distances count as at least this
     uses_f = False
 
     def __post_init__(self) -> None:
-        check_range("geometric_median:iterations", self.iterations, at_least=1)
-        check_range("geometric_median:nu", self.nu, at_least=0)
         self.depends_on_scale = self.nu > 0
 
     def aggregate(self, updates: Updates, f: int) -> Updates:

@@ -1,32 +1,29 @@
 """What rules and attacks have in common: the step's context, and state that outlives a step."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
 
-from ddp_byz.common import seeds
+from ddp_byz.common import seeds, specs
 from ddp_byz.errors import InputError
 from ddp_byz.kernels import copy_of
+from ddp_byz.rules.context import Context
 from ddp_byz.updates import Updates
+from ddp_byz.updates.layout import Layout
 
 P = TypeVar("P", bound="Part")
+REMAINDER = " remainder"  # the end of the name of what rounding to 16 bits took from a state
 
 
-@dataclass
-class Context:
-    """What is known of a step besides its updates. It never says who the attackers are."""
+class KeptRows(NamedTuple):
+    """Rows of a state between steps: this process's columns of a layout or, with none, all."""
 
-    seed: int = 0
-    step: int = 0
-    counts: np.ndarray | None = None  # each worker's number of samples
-    reference: torch.Tensor | None = None  # the server's own update, on its clean samples
-    model: torch.Tensor | None = None  # the weights, where updates are changes to them
-    lasting_workers: bool = True  # whether row i is the same worker's at every step
+    values: torch.Tensor
+    layout: Layout | None = None
 
 
 class Part:
@@ -38,45 +35,74 @@ class Part:
 
     context: Context
     state: dict[str, Any]
-    kept: dict[str, Any]  # the state between steps, with this process's columns as tensors
-    # Whether each row of the state only adds to its own past, which it may then overwrite.
-    accumulates: ClassVar[bool] = False
+    kept: dict[str, Any]  # the state between steps
 
-    def generator(self) -> np.random.Generator:
-        """Draws that depend on the seed and the step alone, so every rank makes the same."""
-        return seeds.generator(self.context.seed, type(self).__name__, self.context.step)
+    def generator(self, stream: str | None = None) -> np.random.Generator:
+        """Draws that depend on the seed, the step and `stream` alone, so all ranks make the same.
 
-    def open_state(self, updates: Updates) -> None:
-        self.state = {}
+        `stream` is by default the class's name. Give one if stored runs must survive a renaming.
+        """
+        return seeds.generator(self.context.seed, stream or type(self).__name__, self.context.step)
+
+    def begin(self, updates: Updates, context: Context) -> None:
+        """Set `context` and `state` for a step on these rows, or for a trial of one."""
+        self.context, self.state = context, {}
         for name, value in self.kept.items():
-            if isinstance(value, torch.Tensor):
+            if isinstance(value, KeptRows):
                 try:
-                    value = updates.adopt(value)
+                    value = updates.adopt(value.values)
                 except InputError as error:
                     part = type(self).__name__
                     raise InputError(f"{part} holds state of another size. {error}") from None
-            self.state[name] = value.copy() if isinstance(value, np.ndarray) else value
+            if name.endswith(REMAINDER):
+                self.state[name.removesuffix(REMAINDER)] += value
+            else:
+                self.state[name] = value.copy() if isinstance(value, np.ndarray) else value
 
-    def keep_state(self, computed: Mapping[Updates, torch.Tensor] = {}) -> None:
+    def rows_in_state(self) -> list[Updates]:
+        return [value for value in self.state.values() if isinstance(value, Updates)]
+
+    def keep_state(
+        self, in_use: Sequence[Updates], computed: Mapping[Updates, torch.Tensor] = {}
+    ) -> None:
+        """End a step. `in_use` are all rows that may yet be read; `computed` has whole values."""
         for name, value in self.state.items():
-            if isinstance(value, Updates):
-                out = self._room(name, value)
-                value = copy_of(computed[value]) if value in computed else value.local(out)
-            self.kept[name] = value
+            if not isinstance(value, Updates):
+                self.kept[name] = value
+            elif value in computed:
+                self.kept[name] = KeptRows(copy_of(computed[value]))
+                self.kept.pop(name + REMAINDER, None)
+            elif value.dtype.itemsize > 2:
+                self.kept[name] = KeptRows(value.local(self._room(name, in_use)), value.layout)
+            else:  # a sum of 16-bit numbers would stop growing after a few hundred terms
+                self.kept[name] = KeptRows(rounded := value.local(), value.layout)
+                remainder = value - value.adopt(rounded)
+                self.kept[name + REMAINDER] = KeptRows(remainder.local(), value.layout)
         self.state = {}
 
-    def _room(self, name: str, rows: Updates) -> torch.Tensor | None:
-        """The memory of a state's past, if it can be reused: a history is as large as the rows."""
-        past = self.kept.get(name) if self.accumulates else None
-        # A new view, since what was measured of the old tensor no longer holds.
-        return past[:] if past is not None and rows.fits(past) else None
+    def _room(self, name: str, in_use: Sequence[Updates]) -> torch.Tensor | None:
+        """The memory of a state's past, if it may be overwritten: a history is as large as n rows.
 
-    def state_dict(self, gather: Callable[[torch.Tensor], torch.Tensor]) -> dict[str, Any]:
-        """Tensors and plain values only. `gather` copies a shard's rows, with all columns."""
+        It may if each new row draws on its own past alone, and no other row in use does.
+        """
+        rows, past = self.state[name], self.kept.get(name)
+        if not (isinstance(past, KeptRows) and rows.fits(past.values)):
+            return None
+        old = rows.adopt(past.values)
+        for user in in_use:
+            if (weights := user.weights_on(old)) is not None:
+                allowed = np.count_nonzero(weights.diagonal()) if user is rows else 0
+                if np.count_nonzero(weights) > allowed:
+                    return None
+        return past.values[:]  # a new view, since what was measured of the old no longer holds
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and plain values. If the state is sharded, every rank must call this."""
         saved: dict[str, Any] = {"rows": {}, "arrays": {}, "values": {}}
         for name, value in self.kept.items():
-            if isinstance(value, torch.Tensor):
-                saved["rows"][name] = gather(value).cpu()
+            if isinstance(value, KeptRows):
+                whole = value.layout.gather(value.values) if value.layout else value.values
+                saved["rows"][name] = whole.to("cpu", copy=True)
             elif isinstance(value, np.ndarray):
                 saved["arrays"][name] = torch.tensor(value)
             else:
@@ -85,7 +111,7 @@ class Part:
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         arrays = {name: value.cpu().numpy() for name, value in saved["arrays"].items()}
-        rows = {name: value.clone() for name, value in saved["rows"].items()}
+        rows = {name: KeptRows(value.clone()) for name, value in saved["rows"].items()}
         self.kept = rows | arrays | saved["values"]
 
 
@@ -105,9 +131,9 @@ def _class_for(name: str, base: type) -> type:
     return type(name, (base,), {})
 
 
-def check_owner(state: Mapping[str, Any], spec: str) -> None:
-    if state.get("spec") != spec:
-        raise InputError(f"This state is of {state.get('spec', 'something else')}, not of {spec}.")
+def check_owner(stored_spec: str | None, spec: str) -> None:
+    if stored_spec is None or not specs.are_alike(stored_spec, spec):
+        raise InputError(f"This state is of {stored_spec or 'something else'}, not of {spec}.")
 
 
 def as_rows(result: Any, like: Updates, part: Part) -> Updates:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ddp_byz.errors import check_range
-from ddp_byz.rules.base import PreAggregator, clipping, lowest
+from ddp_byz.common.ranges import Count, Positive
+from ddp_byz.rules.base import PreAggregator, clipping, lowest, median_length, sample_counts
 from ddp_byz.updates import Updates
 
 
@@ -19,18 +19,15 @@ class NNM(PreAggregator):
         n, distances = len(updates), updates.squared_distances()
         mix = np.zeros((n, n))
         mix[np.arange(n)[:, None], lowest(distances, n - f)] = 1 / (n - f)
-        return (mix @ updates).sent_by(updates.workers)
+        return (mix @ updates).stands_for(updates)
 
 
 @dataclass(kw_only=True)
 class Bucketing(PreAggregator):
     """Shuffle the rows, and average groups of `size`."""
 
-    size: int = 2
+    size: Count = 2
     uses_f = False
-
-    def __post_init__(self) -> None:
-        check_range("bucketing:size", self.size, at_least=1)
 
     def fewest_rows(self, f: int) -> int:
         return 1
@@ -39,27 +36,29 @@ class Bucketing(PreAggregator):
         return -(-n // self.size)
 
     def aggregate(self, updates: Updates, f: int) -> Updates:
-        buckets = self.generator().permutation(len(updates)) // self.size
-        members = buckets == np.arange(self.rows_after(len(updates)))[:, None]
-        return members / members.sum(axis=1, keepdims=True) @ updates
+        buckets = self.generator("Bucketing").permutation(len(updates)) // self.size
+        holds = buckets == np.arange(self.rows_after(len(updates)))[:, None]
+        if (counts := sample_counts(updates, self.context)) is None:
+            return holds / holds.sum(axis=1, keepdims=True) @ updates
+        members = updates.members or []
+        joined = [np.concatenate([members[i] for i in np.flatnonzero(its)]) for its in holds]
+        return (holds * counts / (holds @ counts)[:, None] @ updates).sent_by(joined)
 
 
 @dataclass(kw_only=True)
 class Clip(PreAggregator):
-    """Shrink each row to a norm of at most `radius`."""
+    """Shrink each row to a norm of at most `radius`; unset, the median norm."""
 
-    radius: float = 1.0
+    radius: Positive | None = None
     uses_f = False
     depends_on_scale = True
-
-    def __post_init__(self) -> None:
-        check_range("clip:radius", self.radius, above=0)
 
     def fewest_rows(self, f: int) -> int:
         return 1
 
     def aggregate(self, updates: Updates, f: int) -> Updates:
-        return updates * clipping(updates.norms(), self.radius)
+        norms = updates.norms()
+        return updates * clipping(norms, self.radius or median_length(norms))
 
 
 class ARC(PreAggregator):

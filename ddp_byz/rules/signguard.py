@@ -19,7 +19,7 @@ class SignGuard(Rule):
         norms = updates.norms()
         median = statistics.median(norms.tolist())
         width = -(-updates.d // 10)
-        start = int(self.generator().integers(updates.d - width + 1))
+        start = int(self.generator("SignGuard").integers(updates.d - width + 1))
         net, signed = updates.columns(range(start, start + width)).sum_columns(_count_signs)
         shares = np.array([(signed + net) / 2, (signed - net) / 2, width - signed]).T / width
         keep = (0.1 * median <= norms) & (norms <= 3 * median) & _largest_cluster(shares)

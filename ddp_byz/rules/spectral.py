@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ddp_byz.errors import check_range
+from ddp_byz.common.ranges import Count
 from ddp_byz.rules.base import Rule, lowest, scatter
 from ddp_byz.updates import Updates
 
@@ -45,18 +45,18 @@ class CAF(Rule):
 
 @dataclass(kw_only=True)
 class DnC(Rule):
-    """The mean of the n - f rows least spread along the top direction of random coordinates."""
+    """The mean of the n - f rows least spread along the direction of greatest variance.
 
-    coordinates: int = 10_000
+    The paper finds that direction on some random `coordinates`. Unset, all are used.
+    """
+
+    coordinates: Count | None = None
     drops_giants = True
-
-    def __post_init__(self) -> None:
-        check_range("dnc:coordinates", self.coordinates, at_least=1)
 
     def aggregate(self, updates: Updates, f: int) -> Updates:
         n, sample = len(updates), updates
-        if updates.d > self.coordinates:
-            drawn = self.generator().choice(updates.d, self.coordinates, replace=False)
+        if self.coordinates and updates.d > self.coordinates:
+            drawn = self.generator("DnC").choice(updates.d, self.coordinates, replace=False)
             sample = updates.columns(np.sort(drawn))
         _, offsets = top_variance(scatter(sample.squared_distances()), np.full(n, 1 / n))
         return updates[lowest(offsets, n - f)].mean()

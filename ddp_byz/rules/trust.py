@@ -36,8 +36,11 @@ class FLTrust(CosineRule):
 class FoolsGold(CosineRule):
     """Weights that fall as workers' summed histories grow alike. Made for sybils only."""
 
-    drops_giants = accumulates = True
+    drops_giants = True
     depends_on_scale = True
+
+    def state_rows(self, n: int) -> int:
+        return n
 
     def aggregate(self, updates: Updates, f: int) -> Updates:
         products = self._histories(updates).inner_products()
@@ -54,10 +57,12 @@ class FoolsGold(CosineRule):
 
     def _histories(self, updates: Updates) -> Updates:
         """Rows with no lasting owner, such as buckets and cohorts, have only this step's."""
-        if updates.workers is None or not self.context.lasting_workers:
+        if updates.workers is None:
             return updates
-        past = self.state.get("histories", updates.zeros())
-        slots = np.arange(max(len(past), updates.workers.max() + 1))[:, None]
-        histories = (slots == updates.workers) @ updates + (slots == np.arange(len(past))) @ past
-        self.state["histories"] = histories
-        return histories[updates.workers]
+        past = self.state.get("histories", updates.zeros()[:0])
+        known = self.state.get("ids", np.arange(len(past)))
+        ids = np.concatenate([known, updates.workers[~np.isin(updates.workers, known)]])
+        is_sender = ids[:, None] == updates.workers
+        histories = is_sender @ updates + np.eye(len(ids), len(past)) @ past
+        self.state = {"ids": ids, "histories": histories}
+        return histories[is_sender.argmax(axis=0)]

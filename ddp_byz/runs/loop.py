@@ -21,9 +21,8 @@ from ddp_byz.runs.folder import METRICS, RunFolder, claim_folder
 from ddp_byz.runs.metrics import MetricsLog, plain
 from ddp_byz.runs.stopping import stop_requests
 from ddp_byz.runs.summary import Progress, Summary
+from ddp_byz.training.assembly import opponents_of
 from ddp_byz.training.calibration import calibrate
-from ddp_byz.training.players import choose_players
-from ddp_byz.training.task import Task
 from ddp_byz.training.trainer import Trainer
 
 OF_A_MACHINE = "data_dir", "device", "timeout"  # the settings in which ranks may differ
@@ -33,7 +32,7 @@ def check(config: Config) -> None:
     """Raise InputError for a bad spec, or BoundError for a broken bound, without loading data."""
     parts = ("dataset", "partition", "model", "optimizer", "schedule")
     tasks.check_specs(**{part: getattr(config, part) for part in parts})
-    if choose_players(config).defense is not None:
+    if opponents_of(config)[-1] is not None:
         cohorts.find_detector(config.detector)
 
 
@@ -107,10 +106,7 @@ class TrainingLoop:
     def __init__(self, config: Config, ranks: Ranks, display: Display) -> None:
         self.config, self.ranks, self.display = config, ranks, display
         self.torchrun, self.job = torchrun_pid(), job_names(ranks)
-        self.trainer = self._new_trainer()
-
-    def _new_trainer(self) -> Trainer:
-        return Trainer(self.config, self.ranks, Task(self.config, self.ranks.device))
+        self.trainer = Trainer(config, ranks)
 
     def begin(self, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
         """Bring the trainer to the checkpoint, or else to the start of the run."""
@@ -133,7 +129,7 @@ class TrainingLoop:
             if self.ranks.is_root:
                 self.folder.withdraw()
             raise
-        if detector := self.trainer.mode.detector:
+        if detector := self.trainer.detector:
             self.ranks.on_root(lambda: self.folder.write_calibration(detector.state_dict()))
 
     def train(self, should_stop: Callable[[], bool], also_save: range = range(0)) -> bool:
@@ -187,12 +183,12 @@ class TrainingLoop:
         self.display.say(f"Diverged by step {self.progress.step}: looking for the last finite one.")
         del self.trainer
         gc.collect()  # two trainers may not fit
-        self.trainer = self._new_trainer()
+        self.trainer = Trainer(self.config, self.ranks)
         self.begin(self.folder, self.ranks.on_root(self.folder.last_checkpoint))
         return self.train(should_stop, also_save=suspect_steps)
 
     def summary(self, diverged: bool) -> Summary:
-        attackers = {"attackers": self.config.attackers} | self.trainer.mode.summary()
+        attackers = {"attackers": self.config.attackers} | self.trainer.roster.summary()
         return plain(self.progress.summary(diverged, self.ranks) | attackers)
 
     def _open_log(self, held: ExitStack) -> None:

@@ -7,15 +7,16 @@ rows, so what it keeps of them is saved for each rank.
 from collections.abc import Mapping
 from typing import Any
 
-from ddp_byz.distributed.exchange import Exchange
+from ddp_byz.distributed.aggregator import Aggregator
+from ddp_byz.distributed.ranks import Ranks
 from ddp_byz.errors import InputError
 
 
-def from_hosts(exchange: Exchange, local: dict[str, Any]) -> dict[str, Any]:
+def from_hosts(aggregator: Aggregator, local: dict[str, Any]) -> dict[str, Any]:
     """The checkpoint's entries. Every rank must call it, with the state that it holds."""
-    assert exchange.adversary is not None
-    ranks, hosts = exchange.ranks, exchange.attacker_hosts
-    if exchange.adversary.is_omniscient:
+    assert aggregator.adversary is not None
+    ranks, hosts = aggregator.exchange.ranks, aggregator.attacker_hosts.tolist()
+    if aggregator.adversary.is_omniscient:
         return {"attack": ranks.share(local, hosts[-1])}
     states = {host: ranks.share(local, host) for host in hosts}
     last = states[hosts[-1]]
@@ -24,12 +25,12 @@ def from_hosts(exchange: Exchange, local: dict[str, Any]) -> dict[str, Any]:
     return {"attack": last}
 
 
-def own(exchange: Exchange, checkpoint: Mapping[str, Any]) -> dict[str, Any] | None:
+def own(ranks: Ranks, checkpoint: Mapping[str, Any]) -> dict[str, Any] | None:
     if "attack_by_rank" not in checkpoint:
         return checkpoint["attack"]
-    if (size := checkpoint["ranks"]) != exchange.ranks.size:
+    if (size := checkpoint["ranks"]) != ranks.size:
         raise InputError(
             "This run's attack keeps state about the attackers of each rank. "
             f"Resume it on as many ranks as before: {size}."
         )
-    return checkpoint["attack_by_rank"].get(exchange.ranks.rank)
+    return checkpoint["attack_by_rank"].get(ranks.rank)

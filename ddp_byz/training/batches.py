@@ -6,32 +6,36 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ddp_byz.attacks import Corruption
+from ddp_byz.attacks import Adversary, Corruption
 from ddp_byz.common import seeds
 from ddp_byz.config.schema import Config
 from ddp_byz.tasks import Split
-from ddp_byz.training.shares import Shares
-from ddp_byz.training.task import Task
+from ddp_byz.tasks.classification import Task
+from ddp_byz.training.worker_data import WorkerData
 
 
 class Poisoning(NamedTuple):
     attack: Corruption
     workers: np.ndarray  # those who spoil their batches in this step
 
+    @classmethod
+    def by(cls, adversary: Adversary | None, attacking: np.ndarray) -> "Poisoning | None":
+        if adversary and adversary.poisons and isinstance(adversary.attack, Corruption):
+            return cls(adversary.attack, attacking)
+        return None
+
 
 class Batches:
     """Every batch is loaded into the same memory, which stays in the cache and suits a graph."""
 
-    def __init__(self, config: Config, task: Task, shares: Shares, most_workers: int) -> None:
-        self.seed, self.task, self.shares = config.seed, task, shares
+    def __init__(self, config: Config, task: Task, data: WorkerData, most_workers: int) -> None:
+        self.seed, self.task, self.data = config.seed, task, data
         self.count = config.local_steps or 1
-        self._room = [
-            x.new_empty(most_workers, shares.batch_size, *x.shape[1:]) for x in task.train
-        ]
+        self._room = [x.new_empty(most_workers, data.batch_size, *x.shape[1:]) for x in task.train]
 
     def of(self, workers: np.ndarray, step: int, poisoning: Poisoning | None) -> Iterator[Split]:
         """For each local step, a batch for each worker. It is valid until the next is asked for."""
-        drawn = [self.shares.batches(w, step * self.count, self.count) for w in workers.tolist()]
+        drawn = [self.data.batches(w, step * self.count, self.count) for w in workers.tolist()]
         index, spoilt = self._on_device(np.stack(drawn, axis=1)), None
         if poisoning and (spoils := np.isin(workers, poisoning.workers)).any():
             # Now, since an attack that draws at random would upset the seeds of dropout later.

@@ -1,26 +1,104 @@
-"""How the result compares with the truth. Only the testbed knows who attacked."""
+"""How a decision compares with the truth. Only the testbed knows who attacked."""
+
+from typing import Any
 
 import numpy as np
 
-from ddp_byz.distributed.exchange import Decision
+from ddp_byz.cohorts import Verdict
+from ddp_byz.distributed.decision import Decision
+from ddp_byz.distributed.exchanges import Exchange
+from ddp_byz.rules.context import Context
+from ddp_byz.rules.rejections import distances_from
+from ddp_byz.updates import Updates
 from ddp_byz.updates.geometry import NonFinite
 
-
-def attackers_share(weights: np.ndarray, attacking: np.ndarray) -> float:
-    """`attacking` is 1 for an attacker's row, or the share of a cohort's row that is theirs."""
-    total = np.abs(weights).sum()
-    return float(np.abs(weights) @ attacking / total) if total else 0.0
+Metrics = dict[str, Any]
+LONGEST = 1e150  # stands for the length of a row that is not finite
 
 
-def against_honest_mean(decision: Decision, honest: np.ndarray) -> dict[str, float]:
-    """The result's angle in degrees, and its distance. Where the rule measured, this is free."""
-    if not honest.any():
+def diagnose(
+    decision: Decision, context: Context, attacking: np.ndarray, exchange: Exchange, logged: bool
+) -> Metrics:
+    """Complete on rank 0. Every rank must call it. What takes a pass waits for a logged step."""
+    is_attacker = np.zeros(len(context.ids), dtype=bool)
+    is_attacker[attacking] = True
+    any_got_through = (is_attacker & ~decision.rejected).any()
+    lengths = _clients_lengths(exchange) if logged and context.cohorts and any_got_through else None
+    if decision.updates is None:
         return {}
+
+    metrics: Metrics = {}
+    weights, is_tainted = decision.weights, is_attacker
+    if decision.verdict is not None:
+        is_tainted = np.array([is_attacker[cohort].any() for cohort in context.cohorts])
+        metrics = _judgement(decision.verdict, is_tainted)
+        is_tainted, weights = is_tainted[decision.verdict.keep], _clients_weights(decision, context)
+    elif weights is not None:
+        metrics["weights"] = weights
+    if logged and decision.row is not None and not is_tainted.all():
+        metrics |= _against(decision.row, decision.updates[~is_tainted].mean())
+    if weights is not None:
+        metrics["byzantine_weight"] = _share(weights, is_attacker)
+        if logged and not metrics["byzantine_weight"]:
+            metrics["byzantine_pull"] = 0.0
+        elif logged:
+            lengths = _lengths(decision.updates) if lengths is None else lengths
+            metrics["byzantine_pull"] = _share(weights * lengths, is_attacker)
+    return metrics
+
+
+def _share(amounts: np.ndarray, is_attacker: np.ndarray) -> float:
+    total = np.abs(amounts).sum()
+    return float(np.abs(amounts) @ is_attacker / total) if total else 0.0
+
+
+def _lengths(rows: Updates) -> np.ndarray:
     try:
-        pair = decision.result.stack(decision.updates[honest].mean())
+        return rows.norms()
+    except NonFinite:
+        return np.minimum(distances_from(rows.zeros(), rows), LONGEST)
+
+
+def _clients_lengths(exchange: Exchange) -> np.ndarray:
+    """The server never sees a client's row, so each rank measures its own."""
+    lengths = np.zeros(exchange.placement.workers)
+    lengths[exchange.own] = _lengths(exchange.own_rows(exchange.own))
+    return exchange.ranks.sum(lengths)
+
+
+def _clients_weights(decision: Decision, context: Context) -> np.ndarray | None:
+    """A cohort's weight is shared among its members by their sample counts."""
+    assert context.counts is not None
+    weights, counts = np.zeros(len(context.ids)), context.counts[context.ids]
+    if decision.skipped:
+        return weights
+    if (of_cohorts := decision.weights) is None:
+        return None
+    kept = (cohort for cohort in context.cohorts if not decision.rejected[cohort[0]])
+    for cohort, weight in zip(kept, of_cohorts, strict=True):
+        weights[cohort] = weight * counts[cohort] / counts[cohort].sum()
+    return weights
+
+
+def _against(result: Updates, honest_mean: Updates) -> Metrics:
+    """The result's angle in degrees, and its distance. Where the rule measured, this is free."""
+    try:
+        pair = result.stack(honest_mean)
         products = (np.array([[1, 0], [0, 1], [1, -1]]) @ pair).inner_products()
     except NonFinite:
         return {}
-    result, mean, distance = np.sqrt(np.maximum(products.diagonal(), 0))
-    cosine = products[0, 1] / (result * mean) if result * mean else 0
+    length, mean_length, distance = np.sqrt(np.maximum(products.diagonal(), 0))
+    cosine = products[0, 1] / (length * mean_length) if length * mean_length else 0
     return {"angle": float(np.degrees(np.arccos(np.clip(cosine, -1, 1)))), "distance": distance}
+
+
+def _judgement(verdict: Verdict, is_tainted: np.ndarray) -> Metrics:
+    flagged = verdict.flagged
+    return {
+        "cohort_losses": verdict.losses,
+        "suspicion": verdict.suspicion,
+        "gate": verdict.gate,
+        "flagged": int(flagged.sum()),
+        "precision": is_tainted[flagged].mean() if flagged.any() else None,
+        "specificity": 1 - flagged[~is_tainted].mean() if not is_tainted.all() else None,
+    }

@@ -8,7 +8,7 @@ import torch
 from ddp_byz.attacks.poisoning import Backdoor
 from ddp_byz.distributed.ranks import Ranks
 from ddp_byz.tasks import Split
-from ddp_byz.training.task import Task
+from ddp_byz.tasks.classification import Task
 
 BATCH = {"cpu": 128, "cuda": 1024}
 SMALL_MODEL = 100_000  # weights; its batches must be larger to outweigh their overhead

@@ -2,18 +2,20 @@
 
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.func import grad_and_value, vmap
 from torch.nn.functional import cross_entropy
-from torch.nn.utils.stateless import _reparametrize_module
 
-from ddp_byz.training.task import Task
+from ddp_byz.common.torch_private import has_forward_hooks, swapped_state
+from ddp_byz.tasks import Split
+from ddp_byz.tasks.classification import Task
 
-Tensors = dict[str, torch.Tensor]
+Tensors = dict[str, Tensor]
 # The most weights, over all its workers, that a group may hold. On a CPU they should stay in
 # the cache; on a GPU, larger models fill the device without help.
 GROUP_WEIGHTS = {"cpu": 1 << 21, "cuda": 1 << 25}
@@ -29,57 +31,75 @@ class Gradients:
         if not self.is_batched:
             self.group_size = 1
 
-    def __call__(
-        self,
-        weights: Tensors,
-        buffers: Tensors,
-        inputs: torch.Tensor,
-        labels: torch.Tensor,
-        own_weights: bool,
-    ) -> tuple[Tensors, torch.Tensor]:
-        if self.is_batched and not own_weights:
-            return self._of_shared_weights(weights, buffers, inputs, labels)
-        leaves = {
-            name: (w if own_weights else w[None]).detach().requires_grad_()
-            for name, w in weights.items()
-        }
-        if self.is_batched:
-            logits = vmap(self._logits_with, randomness="different")(leaves | buffers, inputs)
-            return _backward(logits, labels, leaves)
+    def at_shared(self, weights: Tensors, buffers: Tensors, batch: Split) -> tuple[Tensors, Tensor]:
+        """Each worker's gradient and loss, where all hold the same weights."""
+        if self.is_batched and batch.inputs.is_cuda:
+            return self._of_shared_weights(weights, buffers, *batch)
+        # On a CPU this is as fast, and a worker's rounding does not depend on who is beside it.
+        copies = {name: w.expand(len(batch.labels), *w.shape) for name, w in weights.items()}
+        return self.at_own(copies, buffers, batch)
+
+    def at_own(self, weights: Tensors, buffers: Tensors, batch: Split) -> tuple[Tensors, Tensor]:
+        """Each worker's gradient and loss, at weights of its own."""
+        leaves = {name: w.detach().requires_grad_() for name, w in weights.items()}
+        with self._losses(self.task.model, leaves | buffers, batch, self.is_batched) as losses:
+            found = torch.autograd.grad(losses.sum(), [*leaves.values()], materialize_grads=True)
+        return dict(zip(leaves, found, strict=True)), losses.detach()
+
+    def loss_through(
+        self, ddp: nn.Module, buffers: Tensors, batch: Split
+    ) -> AbstractContextManager[Tensor]:
+        """One worker's loss, from the model's own parameters, for a backward pass in the block."""
+        if self.is_batched and not batch.inputs.is_cuda:
+            # As a batch of one it rounds as the others do, so a run is the same on any ranks.
+            weights = {name: p[None] for name, p in self.task.parameters.items()}
+            return self._losses(ddp, weights | buffers, batch, is_batched=True)
+        return self._losses(ddp, buffers, batch, is_batched=False)
+
+    @contextmanager
+    def _losses(
+        self, model: nn.Module, state: Tensors, batch: Split, is_batched: bool
+    ) -> Iterator[Tensor]:
+        if is_batched:
+            logits_with = vmap(partial(self._logits_with, model), randomness="different")
+            yield _mean_losses(logits_with(state, batch.inputs), batch.labels)
+            return
         # Checkpointed layers run again in the backward pass, and must find the worker's weights.
-        with self._holding({name: t.squeeze(0) for name, t in (leaves | buffers).items()}):
-            return _backward(self._logits(inputs[0])[None], labels, leaves)
+        with self._holding({name: tensor.squeeze(0) for name, tensor in state.items()}):
+            yield _mean_losses(self._logits(model, batch.inputs[0])[None], batch.labels)
 
     def _of_shared_weights(
         self, weights: Tensors, *batched: Any, randomness: str = "different"
-    ) -> tuple[Tensors, torch.Tensor]:
+    ) -> tuple[Tensors, Tensor]:
         """One forward pass serves all workers; only the weights' gradients are kept apart."""
 
-        def loss(
-            weights: Tensors, buffers: Tensors, inputs: torch.Tensor, labels: torch.Tensor
-        ) -> torch.Tensor:
-            chances = self._logits_with(weights | buffers, inputs).log_softmax(dim=1)
+        def loss(weights: Tensors, buffers: Tensors, inputs: Tensor, labels: Tensor) -> Tensor:
+            chances = self._logits_with(self.task.model, weights | buffers, inputs).log_softmax(1)
             return -chances.gather(1, labels[:, None]).mean()  # vmap's cross_entropy is slow
 
         return vmap(grad_and_value(loss), (None, 0, 0, 0), randomness=randomness)(weights, *batched)
 
-    def _logits_with(self, state: Tensors, inputs: torch.Tensor) -> torch.Tensor:
+    def _logits_with(self, model: nn.Module, state: Tensors, inputs: Tensor) -> Tensor:
         with self._holding(state):
-            return self._logits(inputs)
+            return self._logits(model, inputs)
 
-    def _logits(self, inputs: torch.Tensor) -> torch.Tensor:
+    def _logits(self, model: nn.Module, inputs: Tensor) -> Tensor:
         with self.task.autocast():
-            return self.task.model(inputs).float()
+            return model(inputs).float()
 
     @contextmanager
     def _holding(self, state: Tensors) -> Iterator[None]:
         """The model with other weights and buffers, as within `functional_call`."""
-        after = dict(state)
-        with _reparametrize_module(self.task.model, after, tie_weights=True):
+        with swapped_state(self.task.model, dict(state)):
             yield
-        for name in self.task.buffers:
-            if after[name] is not state[name]:  # the model assigned to it
-                state[name].copy_(after[name].detach())
+            self.keep_assigned(state)
+
+    def keep_assigned(self, state: Tensors) -> None:
+        """While the model holds a worker's buffers: copy over those that it has assigned anew."""
+        for name, home in self.task.buffers.items():
+            now = self.task.model.get_buffer(name)
+            if now is not state[name] and now is not home:
+                state[name].copy_(now.detach())
 
     def _batches_well(self) -> bool:
         """On a CPU, only dense layers gain, and dropout must be drawn for each worker alone."""
@@ -98,20 +118,16 @@ class Gradients:
         return True
 
 
-def _backward(
-    logits: torch.Tensor, labels: torch.Tensor, leaves: Tensors
-) -> tuple[Tensors, torch.Tensor]:
+def _mean_losses(logits: Tensor, labels: Tensor) -> Tensor:
     losses = cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
-    losses = losses.view_as(labels).mean(dim=1)
-    found = torch.autograd.grad(losses.sum(), list(leaves.values()), materialize_grads=True)
-    return dict(zip(leaves, found, strict=True)), losses.detach()
+    return losses.view_as(labels).mean(dim=1)
 
 
 def is_capturable(model: nn.Module) -> bool:
     """A graph replays kernels, not Python: so only for layers known to have no other effect."""
     known = ("torch.nn.modules.", "torchvision.models.resnet", "ddp_byz.")
     return all(type(m).__module__.startswith(known) for m in model.modules()) and not any(
-        isinstance(m, nn.RNNBase) or m._forward_hooks or getattr(m, "momentum", 0) is None
+        isinstance(m, nn.RNNBase) or has_forward_hooks(m) or getattr(m, "momentum", 0) is None
         for m in model.modules()
     )
 

@@ -8,19 +8,29 @@ from ddp_byz.distributed.launch import local_ranks
 from ddp_byz.distributed.placement import Placement
 from ddp_byz.distributed.ranks import Ranks
 from ddp_byz.errors import InputError
+from ddp_byz.rules import Pipeline
 
 MODEL_ROWS = 5  # the weights, the result, a gradient and the optimiser's state
 
 
-def check_memory(config: Config, ranks: Ranks, placement: Placement, row: torch.Tensor) -> None:
+def check_memory(
+    config: Config, ranks: Ranks, placement: Placement, row: torch.Tensor, rule: Pipeline
+) -> None:
+    """Count the rows that each rank holds at its peak, which is as it saves a checkpoint."""
+    n, is_sharded = config.workers, config.exchange == "sharded" and ranks.size > 1
+    state = rule.state_rows(n) if config.mode == "flat" else 0
+
     def rows_on(rank: int) -> int:
-        own = placement.counts[rank]
-        others = config.workers - own
-        if config.exchange == "sharded":
-            others = -(-config.workers // ranks.size) * (others > 0)
-        elif rank not in (0, ranks.size - 1):
-            others = 0
-        return own * (2 if config.momentum else 1) + others + MODEL_ROWS
+        own, is_root = placement.counts[rank], rank == 0
+        if is_sharded:
+            inbox, kept, gathered = -(-n // ranks.size), -(-state // ranks.size), state
+        else:
+            receives = is_root or (config.attackers and rank == ranks.size - 1)
+            inbox, kept, gathered = (n - own) * bool(receives), state * is_root, 0
+        momenta = own + (n - own) * is_root if config.momentum else 0
+        # A checkpoint is put together in the host's memory.
+        copies = 0 if row.is_cuda or not is_root else state + n * bool(config.momentum)
+        return own + inbox + kept + gathered + momenta + copies + MODEL_ROWS
 
     sharing = [rank for rank in local_ranks() if rank < ranks.size] or [ranks.rank]
     if row.is_cuda:

@@ -1,47 +1,36 @@
-"""The model as DDP sees it on a rank that hosts several workers."""
+"""The model under DDP, with the same hook that `register` gives users' models."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
-from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_byz.distributed.exchange import Exchange
-from ddp_byz.distributed.hook import WholeGradient, split_like
-from ddp_byz.training.task import Task
+from ddp_byz.distributed.decision import Decision
+from ddp_byz.distributed.exchanges import Exchange
+from ddp_byz.distributed.hook import WholeGradient
+from ddp_byz.tasks.classification import Task
 
 
-class Replica(nn.Module):
-    """DDP carries one gradient a rank. The forward pass computes all the workers' updates, and
-    the backward pass hands DDP the first; the hook's exchange finds the others beside it."""
+class Replica:
+    """DDP carries one gradient a rank: that of its first worker. The hook writes it to the first
+    of the exchange's rows, finds any other workers' beside it, and hands DDP back the result."""
 
-    def __init__(self, task: Task, first_row: torch.Tensor) -> None:
-        super().__init__()
-        self.trained = nn.ParameterList(task.parameters.values())
-        self.first_row = first_row
+    def __init__(self, task: Task, exchange: Exchange) -> None:
+        self.parameters = list(task.parameters.values())
+        self.ddp = DistributedDataParallel(
+            task.model, process_group=exchange.ranks.group, gradient_as_bucket_view=True
+        )
+        self._hook = WholeGradient(self.ddp, exchange.rows[0], exchange.result)
 
-    def forward(self, compute: Callable[[], None]) -> torch.Tensor:
-        compute()
-        return _HasGradient.apply(self.first_row, *self.trained)
-
-
-class _HasGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, row: torch.Tensor, *parameters: torch.Tensor) -> torch.Tensor:
-        ctx.gradients = split_like(row, list(parameters))
-        return row.new_zeros(())
-
-    @staticmethod
-    def backward(ctx: Any, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return None, *ctx.gradients
-
-
-def wrap(task: Task, exchange: Exchange, finish: Callable[[], None]) -> DistributedDataParallel:
-    """The model under DDP, with the same hook that `register` gives users' models."""
-    replica = Replica(task, exchange.rows[0])
-    ddp = DistributedDataParallel(
-        replica, process_group=exchange.ranks.group, gradient_as_bucket_view=True
-    )
-    WholeGradient(ddp, exchange.rows[0], exchange.result, finish)
-    return ddp
+    def backward(self, loss: torch.Tensor, decide: Callable[[], Decision]) -> Decision:
+        """The backward pass of a loss from `ddp`, at whose end the hook calls `decide`."""
+        decisions = []
+        self._hook.when_whole = lambda: decisions.append(decide())
+        self.ddp.zero_grad()
+        loss.backward()
+        # DDP waits for every parameter. Another worker may have used those that this one did not.
+        if unused := [p for p in self.parameters if p.grad is None]:
+            torch.autograd.backward(unused, [torch.zeros_like(p) for p in unused])
+        del self._hook.when_whole  # a cycle through DDP's C++ would never be collected
+        (decision,) = decisions
+        return decision

@@ -1,182 +1,188 @@
 """One step of training, in either mode, on any number of ranks."""
 
-import weakref
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ddp_byz import tasks
-from ddp_byz.attacks import Corruption
 from ddp_byz.attacks.poisoning import Backdoor
-from ddp_byz.cohorts import Defense, Server, make_detector
+from ddp_byz.cohorts import Server, make_detector
 from ddp_byz.common import seeds
 from ddp_byz.common.stopwatch import Stopwatch
 from ddp_byz.config.schema import Config
-from ddp_byz.distributed.buffers import BufferMedian
-from ddp_byz.distributed.exchange import exchange_class
+from ddp_byz.distributed.aggregator import Aggregator
+from ddp_byz.distributed.decision import Decision, Submission
+from ddp_byz.distributed.exchanges import EdgeExchange, exchange_class
 from ddp_byz.distributed.placement import place
 from ddp_byz.distributed.ranks import Ranks
-from ddp_byz.training import attack_state, replica
+from ddp_byz.rules.context import NO_ONE, Context
+from ddp_byz.rules.ledger import Ledger
+from ddp_byz.tasks.classification import Task
+from ddp_byz.training import attack_state
+from ddp_byz.training.assembly import opponents_of, task_of
 from ddp_byz.training.batches import Poisoning
+from ddp_byz.training.diagnostics import Metrics, diagnose
 from ddp_byz.training.evaluation import evaluate
+from ddp_byz.training.global_model import GlobalModel
 from ddp_byz.training.memory import check_memory
-from ddp_byz.training.modes import Flat, Hierarchical, Metrics
-from ddp_byz.training.players import choose_players
-from ddp_byz.training.shares import Shares
-from ddp_byz.training.task import Task
+from ddp_byz.training.replica import Replica
+from ddp_byz.training.roster import Roster
+from ddp_byz.training.worker_data import WorkerData
 from ddp_byz.training.workers import Workers
 
 
+class Step(NamedTuple):
+    """A step that has been decided."""
+
+    context: Context
+    attacking: np.ndarray
+    decision: Decision
+
+
 class Trainer:
-    def __init__(self, config: Config, ranks: Ranks, task: Task) -> None:
-        self.config, self.ranks, self.task = config, ranks, task
-        rule, self.adversary, defense = choose_players(config)
+    """Every rank has one. `task` and `attackers`, their places, are by default the config's."""
+
+    def __init__(
+        self,
+        config: Config,
+        ranks: Ranks,
+        task: Task | None = None,
+        attackers: Sequence[int] | None = None,
+    ) -> None:
+        self.config, self.ranks = config, ranks
+        self.task = task = task or task_of(config, ranks.device)
+        rule, self.adversary, defense = opponents_of(config)
         if self.adversary and isinstance(backdoor := self.adversary.attack, Backdoor):
             backdoor.stamp(task.train.inputs[:1].clone(), task.facts)  # refuse it on every rank
-        self.shares = Shares(config, task.labels)
-        self.steps = config.steps or max(
-            1, config.epochs * self.shares.steps_per_epoch // (config.local_steps or 1)
-        )
+        self.data = WorkerData(config, task.labels)
+        steps_in_epochs = config.epochs * self.data.steps_per_epoch // (config.local_steps or 1)
+        self.steps = config.steps or max(1, steps_in_epochs)
         self.schedule = tasks.make_schedule(config.schedule, self.steps)
 
+        ledger = defense.ledger if defense else Ledger(config.workers)
+        places = np.array(sorted(attackers or config.attacker_ids), dtype=int)
+        self.roster = Roster(config, ledger, self.data.counts, places)
         # In hierarchical mode, an attacker's place may go to an honest client at any round.
         all_compute = defense is not None or self.adversary is None or self.adversary.needs_own
-        self.computing = config.workers - (0 if all_compute else config.attackers)
+        self._idle = NO_ONE if all_compute else places
         placement = place(config.workers, config.attackers, all_compute, ranks.size)
-        check_memory(config, ranks, placement, task.weights)
-        kind = exchange_class(config.exchange, ranks)
-        attackers = np.array(config.attacker_ids, dtype=int)
+        check_memory(config, ranks, placement, task.weights, rule)
+
+        self.stopwatch, self.detector = Stopwatch(task.device), None
+        if defense and defense.needs_detector:
+            self.detector = make_detector(config.detector, task.model_without_gradients())
+        kind = EdgeExchange if defense else exchange_class(config.exchange, ranks)
         self.exchange = exchange = kind(
-            ranks, placement, task.weights, rule, self.adversary, attackers
+            ranks, placement, task.layout, torch.float32, self.stopwatch
         )
-        self.stopwatch = Stopwatch(task.device)
-        exchange.lap = self.stopwatch.lap
+        server = Server(self.detector, defense) if defense else None
+        self.aggregator = Aggregator(
+            exchange, rule, ledger, adversary=self.adversary, attackers=places, server=server
+        )
 
-        self.workers = Workers(config, task, self.shares, exchange.own, exchange.rows)
-        self.mode = self._mode(defense)
-        self.server_worker = self._server_worker() if rule.needs_reference else None
-        if self.adversary is not None and config.local_steps:
-            self.adversary.context.model = task.weights
-        self.buffer_median = BufferMedian(exchange)
-
-        self.optimizer, self.ddp = None, None  # with local steps, the workers have the optimiser
-        if not config.local_steps:
-            trained = list(task.parameters.values())
-            self.optimizer = tasks.make_optimizer(config.optimizer, trained, config.lr)
-            if ranks.group is not None:
-                weak = weakref.proxy(self)  # a cycle through DDP's C++ would never be collected
-                self.ddp = replica.wrap(task, exchange, lambda: weak._combine())
-            else:
-                for name, view in task.views(exchange.result).items():
-                    task.parameters[name].grad = view
-
-    def _mode(self, defense: Defense | None) -> Flat:
-        shared = self.config, self.exchange, self.shares.counts
-        if defense is None:
-            return Flat(*shared)
-        spec, model = self.config.detector, self.task.model
-        detector = make_detector(spec, model) if defense.needs_detector else None
-        return Hierarchical(*shared, self.task, Server(detector, defense))
-
-    def _server_worker(self) -> Workers:
-        """One more worker, on the server's clean samples. Its update is the rule's reference."""
-        row = torch.zeros_like(self.task.weights)[None]
-        for rule in (self.exchange.rule, self.adversary and self.adversary.attack.rule):
-            if rule:
-                rule.context.reference = row
-        return Workers(self.config, self.task, self.shares, np.array([self.config.workers]), row)
-
-    def step(self, step: int, logged: bool = False) -> Metrics:
-        self.propose(step, logged)
-        self.apply()
-        return self._metrics
-
-    def propose(self, step: int, logged: bool = False) -> None:
-        """Compute the workers' updates and combine them, leaving the model as it is."""
-        self.stopwatch.start(logged)
-        self._step, self._logged, self._lr = step, logged, self.config.lr * self.schedule(step)
-        self._present = self.mode.select(step)
-        self._acting = self.exchange.begin(step, self.mode.attackers)
-        if len(self._present) < self.config.workers:
-            self._acting = np.intersect1d(self._acting, self._present)
-        if self.ddp is None:
-            self._compute()
-            self._combine()
+        self.workers = Workers(config, task, self.data, exchange.own, exchange.rows)
+        self.reference_worker = None  # one more, on the server's clean samples
+        if rule.needs_reference:
+            own, row = np.array([config.workers]), torch.zeros_like(task.weights)[None]
+            self.reference_worker = Workers(config, task, self.data, own, row)
+        self.global_model, self.replica = GlobalModel(config, task), None
+        if ranks.group is not None and not config.local_steps:
+            self.replica = Replica(task, exchange)
         else:
-            self.ddp.zero_grad()
-            self.ddp(self._compute).backward()  # the hook calls `_combine`
-            self.stopwatch.lap("exchange")
+            for name, view in task.views(exchange.result).items():
+                task.parameters[name].grad = view
 
-    def _compute(self) -> None:
-        own, present = self.exchange.own, self._present
-        active = present[(own[0] <= present) & (present < min(own[-1] + 1, self.computing))]
-        poisoning = None
-        if self.adversary and self.adversary.poisons:
-            assert isinstance(self.adversary.attack, Corruption)
-            poisoning = Poisoning(self.adversary.attack, self._acting)
-        self.workers.compute(self._step, self._lr, active, poisoning)
-        if self.server_worker is not None:
-            self.server_worker.compute(self._step, self._lr, self.server_worker.own)
-        self.stopwatch.lap("compute")
-
-    def _combine(self) -> None:
-        # For users' rules and attacks that draw from torch.
-        self.task.seed_torch(seeds.derive(self.config.seed, "combine", self._step))
-        self._metrics = self.mode.combine(self._step, self._lr, self._acting, self._logged)
+    def step(self, number: int, logged: bool = False) -> Metrics:
+        """Decide a step and take it. A logged one is also timed, and diagnosed in full."""
+        self.stopwatch.start(logged)
+        self.last_step = step = self.decide(number)
+        metrics = diagnose(step.decision, step.context, step.attacking, self.exchange, logged)
         self.stopwatch.lap("diagnostics")
-
-    def apply(self) -> None:
-        """Take the same step on every rank."""
-        task, workers = self.task, self.workers
-        if self.optimizer is None:
-            task.weights -= self.exchange.result
-        elif not self.mode.waits:
-            for group in self.optimizer.param_groups:
-                group["lr"] = self._lr
-            self.optimizer.step()
-        if task.buffers and not self.mode.waits:
-            own, computed = workers.buffers, self._present[self._present < self.computing]
-            self.buffer_median(list(own.values()), list(task.buffers.values()), computed)
-        if workers.momenta is not None and self.mode.newcomers:
-            workers.momenta[np.flatnonzero(np.isin(workers.own, self.mode.newcomers))] = 0
+        self.apply(step)
         self.stopwatch.lap("update")
+        return metrics | self.roster.removal_counts()
+
+    def decide(self, number: int) -> Step:
+        """Compute the workers' updates and aggregate them, leaving the model as it is."""
+        context = self.roster.draw(self._context(number))
+        attacking = self._attacking(context)
+        poisoning = Poisoning.by(self.adversary, attacking)
+        computing = np.setdiff1d(context.present, self._idle, assume_unique=True)
+        if self.reference_worker is not None:
+            self.reference_worker.compute(context, self.reference_worker.own)
+
+        def aggregate() -> Decision:
+            buffers = list(self.workers.buffers.values())
+            self.stopwatch.lap("compute")
+            # For users' rules and attacks that draw from torch.
+            self.task.seed_torch(seeds.derive(context.seed, "combine", number))
+            submission = Submission(buffers=buffers, attacking=attacking, idle=self._idle)
+            return self.aggregator.step(submission, context)
+
+        if self.replica is None:
+            self.workers.compute(context, computing, poisoning)
+            return Step(context, attacking, aggregate())
+        decision = self.workers.compute_through(
+            self.replica, context, computing, poisoning, aggregate
+        )
+        self.stopwatch.lap("exchange")
+        return Step(context, attacking, decision)
+
+    def apply(self, step: Step) -> None:
+        """Take the same step on every rank."""
+        self.global_model.apply(step.decision, step.context.lr)
+        self.workers.replace([place for place, _ in step.decision.removed])
+
+    def _context(self, number: int) -> Context:
+        factor = self.schedule(number)
+        return Context(
+            seed=self.config.seed,
+            step=number,
+            reference=self.reference_worker.rows[0] if self.reference_worker else None,
+            parameters=(self.task.weights,),
+            local_training=bool(self.config.local_steps),
+            lr=self.config.lr * factor,
+            lr_factor=factor,
+        )
+
+    def _attacking(self, context: Context) -> np.ndarray:
+        if self.adversary is None:
+            return NO_ONE
+        acting = self.adversary.acting(self.roster.attackers, context)
+        return np.intersect1d(acting, context.present, assume_unique=True)
 
     def is_finite(self) -> bool:
-        return bool(self.task.weights.sum().isfinite())
+        return self.global_model.is_finite()
 
     def loss(self) -> float:
         """The honest workers' mean training loss in the last step. Every rank must call it."""
-        losses = np.zeros(self.config.workers)
+        losses, present = np.zeros(self.config.workers), self.last_step.context.present
         losses[self.exchange.own] = self.workers.losses.cpu().numpy()
-        honest = np.setdiff1d(self._present, self._acting, assume_unique=True)
-        return float(self.ranks.sum(losses)[honest if len(honest) else self._present].mean())
+        honest = np.setdiff1d(present, self.last_step.attacking, assume_unique=True)
+        return float(self.ranks.sum(losses)[honest if len(honest) else present].mean())
 
     def evaluate(self, with_holdout: bool) -> dict[str, float]:
-        holdout = self.shares.holdout[: None if with_holdout else 0]
+        holdout = self.data.holdout[: None if with_holdout else 0]
         return evaluate(self.task, self.ranks, self.adversary and self.adversary.attack, holdout)
 
     def state_dict(self) -> dict[str, Any]:
         """Complete on rank 0, and the same for any number of ranks. Every rank must call it."""
-        exchange, momenta = self.exchange, self.workers.momenta
-        state = exchange.state_dict()
-        if exchange.attacker_hosts:
-            state |= attack_state.from_hosts(exchange, state["attack"])
+        state, momenta = self.aggregator.state_dict(), self.workers.momenta
+        if self.adversary is not None:
+            state |= attack_state.from_hosts(self.aggregator, state["attack"])
         if momenta is not None:
-            counts = exchange.placement.counts
-            others = momenta.new_empty(self.ranks.is_root * sum(counts[1:]), momenta.shape[1])
-            parts = self.ranks.collect(others, momenta, counts)
-            state["momenta"] = torch.cat([part.cpu() for part in parts]) if parts else None
-        optimizer = self.optimizer and self.optimizer.state_dict()
-        model, mode = self.task.model.state_dict(), self.mode.state_dict()
-        return state | {"model": model, "optimizer": optimizer, "mode": mode}
+            hosts = self.exchange.placement.hosts
+            others = momenta.new_empty(self.ranks.is_root * (hosts > 0).sum(), momenta.shape[1])
+            self.ranks.send_to_root(momenta, hosts, out=others)
+            state["momenta"] = (
+                torch.cat([momenta.cpu(), others.cpu()]) if self.ranks.is_root else None
+            )
+        return state | self.global_model.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.task.model.load_state_dict(state["model"])
-        self.exchange.load_state_dict({**state, "attack": attack_state.own(self.exchange, state)})
-        self.mode.load_state_dict(state["mode"])
-        if self.optimizer is not None:
-            self.optimizer.load_state_dict(state["optimizer"])
+        self.global_model.load_state_dict(state)
+        self.aggregator.load_state_dict({**state, "attack": attack_state.own(self.ranks, state)})
         if self.workers.momenta is not None:
             self.workers.momenta.copy_(state["momenta"][self.workers.own])

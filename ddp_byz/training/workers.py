@@ -9,22 +9,25 @@ import torch
 from ddp_byz import tasks
 from ddp_byz.common import seeds, specs
 from ddp_byz.config.schema import Config
+from ddp_byz.distributed.decision import Decision
 from ddp_byz.distributed.placement import as_slice
+from ddp_byz.rules.context import Context
 from ddp_byz.tasks import Split
+from ddp_byz.tasks.classification import Task
 from ddp_byz.training.batches import Batches, Poisoning
 from ddp_byz.training.gradients import Gradients, Tensors, captured, is_capturable
-from ddp_byz.training.shares import Shares
-from ddp_byz.training.task import Task
+from ddp_byz.training.replica import Replica
+from ddp_byz.training.worker_data import WorkerData
 
 
 class Workers:
     """An update is a gradient or, with local steps, the global weights less the worker's own."""
 
     def __init__(
-        self, config: Config, task: Task, shares: Shares, own: np.ndarray, rows: torch.Tensor
+        self, config: Config, task: Task, data: WorkerData, own: np.ndarray, rows: torch.Tensor
     ) -> None:
         self.config, self.task, self.own, self.rows = config, task, own, rows
-        self.batches = Batches(config, task, shares, len(own))
+        self.batches = Batches(config, task, data, len(own))
         # A user's optimiser may not treat each weight on its own, and would then mix workers.
         elementwise = (
             not config.local_steps or specs.parse(config.optimizer).name in tasks.OPTIMIZERS
@@ -40,33 +43,69 @@ class Workers:
         self._replay: Callable[[], None] | None = None
 
     def compute(
-        self, step: int, lr: float, active: np.ndarray, poisoning: Poisoning | None = None
+        self, context: Context, computing: np.ndarray, poisoning: Poisoning | None = None
     ) -> None:
-        """Fill the rows of the `active` workers."""
-        places = active - self.own[0]
-        if not len(places):
-            return self._reset_buffers()
-        if self._captures:
+        """Fill the rows of those of the `computing` places that are this rank's."""
+        active = np.intersect1d(computing, self.own, assume_unique=True)
+        self._compute(context, active, poisoning)
+        self._add_momentum(active)
+
+    def compute_through(
+        self,
+        replica: Replica,
+        context: Context,
+        computing: np.ndarray,
+        poisoning: Poisoning | None,
+        decide: Callable[[], Decision],
+    ) -> Decision:
+        """As `compute`, but the first worker goes last, through DDP, whose hook calls `decide`.
+
+        It does so even in a step that it takes no part in, since the other ranks wait for the hook.
+        """
+        active = np.intersect1d(computing, self.own, assume_unique=True)
+        self._compute(context, active[active != self.own[0]], poisoning)
+        (batch,) = self.batches.of(self.own[:1], context.step, poisoning)
+        self._seed_dropout(context.step, self.own[0])
+        buffers = {name: buffer[:1] for name, buffer in self.buffers.items()}
+
+        def in_hook() -> Decision:
+            self.gradients.keep_assigned({name: buffer[0] for name, buffer in buffers.items()})
+            self._add_momentum(active)
+            return decide()
+
+        with self.gradients.loss_through(replica.ddp, buffers, batch) as loss:
+            self.losses[:1] = loss.detach() * (self.own[0] in active)
+            return replica.backward(loss.sum(), in_hook)
+
+    def replace(self, places: list[int]) -> None:
+        """Newcomers take these places, with no momentum."""
+        if self.momenta is not None and places:
+            self.momenta[np.flatnonzero(np.isin(self.own, places))] = 0
+
+    def _compute(self, context: Context, active: np.ndarray, poisoning: Poisoning | None) -> None:
+        index, step, lr = active - self.own[0], context.step, context.lr
+        if self._captures and len(index):
             (batch,) = self.batches.of(active, step, poisoning)
-            self._replay = self._replay or captured(partial(self._update_all, places, batch, lr))
+            self._replay = self._replay or captured(partial(self._update_all, index, batch, lr))
             self._seed_dropout(step, active[0])
-            self._replay()
-        else:
-            self._reset_buffers()
-            for group in self._groups(len(places)):
-                batches = self.batches.of(active[group], step, poisoning)
-                self._seed_dropout(step, active[group][0])
-                self._update(places[group], batches, lr)
-        if self.momenta is not None:
-            index = as_slice(places)
-            self.momenta[index] = self.momenta[index].lerp_(
-                self.rows[index], 1 - self.config.momentum
-            )
+            return self._replay()
+        self._reset_buffers()
+        for group in self._groups(len(index)):
+            batches = self.batches.of(active[group], step, poisoning)
+            self._seed_dropout(step, active[group][0])
+            self._update(index[group], batches, lr)
+
+    def _add_momentum(self, active: np.ndarray) -> None:
+        if self.momenta is not None and len(active):
+            index, fresh = as_slice(active - self.own[0]), 1 - self.config.momentum
+            self.momenta[index] = self.momenta[index].lerp_(self.rows[index], fresh)
             self.rows[index] = self.momenta[index]
 
     def _groups(self, count: int) -> list[slice | np.ndarray]:
         groups = -(-count // self.gradients.group_size)
-        return [as_slice(group) for group in np.array_split(np.arange(count), groups)]
+        return (
+            [as_slice(group) for group in np.array_split(np.arange(count), groups)] if count else []
+        )
 
     def _seed_dropout(self, step: int, worker: int) -> None:
         self.task.seed_torch(seeds.derive(self.config.seed, "dropout", worker, step))
@@ -86,10 +125,8 @@ class Workers:
         if self.config.local_steps:
             updates, self.losses[index] = self._train_locally(len(places), buffers, batches, lr)
         else:
-            ((inputs, labels),) = batches
-            updates, self.losses[index] = self.gradients(
-                self._weights, buffers, inputs, labels, own_weights=False
-            )
+            (batch,) = batches
+            updates, self.losses[index] = self.gradients.at_shared(self._weights, buffers, batch)
         for name, view in self._row_views.items():
             view[index] = updates[name]
         for name, buffer in self.buffers.items():
@@ -111,7 +148,7 @@ class Workers:
         optimizer = tasks.make_optimizer(self.config.optimizer, trained, lr)
         losses = []
         for batch in batches:
-            gradients, loss = self.gradients(local, buffers, *batch, own_weights=True)
+            gradients, loss = self.gradients.at_own(local, buffers, batch)
             for weight, gradient in zip(trained, gradients.values(), strict=True):
                 weight.grad = turned(gradient).contiguous().view_as(weight)
             optimizer.step()

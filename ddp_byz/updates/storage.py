@@ -1,6 +1,5 @@
 """Where the rows behind `Updates` live: this process's columns, their kernels and geometry."""
 
-import copy
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,33 +10,9 @@ from ddp_byz import kernels
 from ddp_byz.common import seeds
 from ddp_byz.errors import InputError
 from ddp_byz.updates.geometry import OVERFLOW, Geometry, NonFinite
+from ddp_byz.updates.layout import Layout
 
 NOISE_COLUMNS = 1 << 21  # noise is drawn in blocks, so that a shard draws little but its own
-
-
-class Shard:
-    """The columns `start` to `stop` of d that this process holds. By default, all of them."""
-
-    def __init__(self, d: int, start: int = 0, stop: int | None = None) -> None:
-        self.d, self.start, self.stop = d, start, d if stop is None else stop
-
-    def sum(self, partial: np.ndarray) -> np.ndarray:
-        """The sum over all shards, the same on each."""
-        return partial
-
-    def gather(self, local: torch.Tensor) -> torch.Tensor:
-        """All columns of a matrix of which each shard holds its own."""
-        return local
-
-    def part(self, d: int, start: int, stop: int) -> "Shard":
-        """The same ranks' shard of a choice of d columns."""
-        part = copy.copy(self)
-        part.d, part.start, part.stop = d, start, stop
-        return part
-
-    def own(self, columns: np.ndarray) -> np.ndarray:
-        """The places in this shard of those of the columns that it holds."""
-        return columns[(self.start <= columns) & (columns < self.stop)] - self.start
 
 
 class Stored(NamedTuple):
@@ -76,9 +51,9 @@ def _among(parts: list[Stored], ids: np.ndarray, addresses: np.ndarray) -> Store
 class Storage:
     """What the `Updates` of one step share. Every pass over the data starts here."""
 
-    def __init__(self, shard: Shard, dtype: torch.dtype, device: torch.device) -> None:
-        self.shard, self.dtype, self.device = shard, dtype, device
-        self.width = shard.stop - shard.start
+    def __init__(self, layout: Layout, dtype: torch.dtype, device: torch.device) -> None:
+        self.layout, self.dtype, self.device = layout, dtype, device
+        self.width = layout.stop - layout.start
         # With more ranks than columns, a shard is empty: the reference does nothing, safely.
         self.kernels = kernels.backend(device.type if self.width else "reference")
         self.known_geometry: Geometry | None = None
@@ -96,20 +71,20 @@ class Storage:
 
     def adopt(self, tensor: torch.Tensor) -> Stored:
         if id(tensor) not in self._adopted:  # the same tensor keeps its place in the geometry
-            matrix, shard = torch.atleast_2d(tensor.detach()), self.shard
-            if matrix.ndim != 2 or matrix.shape[1] not in (shard.d, self.width):
-                raise InputError(f"Rows of {shard.d} do not fit the shape {tuple(tensor.shape)}.")
-            if matrix.shape[1] == shard.d:
-                matrix = matrix[:, shard.start : shard.stop]
+            matrix, layout = torch.atleast_2d(tensor.detach()), self.layout
+            if matrix.ndim != 2 or matrix.shape[1] not in (layout.d, self.width):
+                raise InputError(f"Rows of {layout.d} do not fit the shape {tuple(tensor.shape)}.")
+            if matrix.shape[1] == layout.d:
+                matrix = matrix[:, layout.start : layout.stop]
             matrix = matrix.to(self.device, self.dtype).resolve_neg().contiguous()
             self._adopted[id(tensor)] = tensor, self.store_matrix(matrix)
         return self._adopted[id(tensor)][1]
 
     def draw(self, keys: Sequence[int], kind: str, out: torch.Tensor) -> None:
         """Fill `out` with this shard's columns of one row of noise for each seed."""
-        start, stop = self.shard.start, self.shard.stop
+        start, stop = self.layout.start, self.layout.stop
         for first in range(start - start % NOISE_COLUMNS, stop, NOISE_COLUMNS):
-            size = min(NOISE_COLUMNS, self.shard.d - first)
+            size = min(NOISE_COLUMNS, self.layout.d - first)
             block_seeds = [seeds.derive(key, kind, first) for key in keys]
             held = out[:, max(0, first - start) : first + size - start]
             self.kernels.noise(block_seeds, kind, size, max(0, start - first), held)
@@ -121,12 +96,12 @@ class Storage:
     def geometry(self, stored: Stored) -> Geometry:
         if self.known_geometry is None or not self.known_geometry.covers(stored.ids):
             self.known_geometry = Geometry(
-                stored.ids, lambda anchor: self.shard.sum(self.kernels.gram(stored.rows, anchor))
+                stored.ids, lambda anchor: self.layout.sum(self.kernels.gram(stored.rows, anchor))
             )
         return self.known_geometry
 
     def measure(self, stored: Stored) -> np.ndarray:
-        measures = self.shard.sum(self.kernels.measure(stored.rows))
+        measures = self.layout.sum(self.kernels.measure(stored.rows))
         if not (finite := measures[0] < OVERFLOW).all():
             raise NonFinite(stored.ids[~finite])
         self._squares.update(zip(stored.ids.tolist(), measures[0].tolist(), strict=True))
@@ -139,14 +114,14 @@ class Storage:
 
     def columns(self, stored: Stored, which: range | np.ndarray) -> tuple["Storage", Stored]:
         """Some columns of the rows, in a storage of their own but under the same ids."""
-        ends, rows = [self.shard.start, self.shard.stop], stored.rows
+        ends, rows = [self.layout.start, self.layout.stop], stored.rows
         if isinstance(which, range):
             first, last = (min(max(end - which.start, 0), len(which)) for end in ends)
-            start = which.start + first - ends[0] if last > first else 0
-            rows = rows.columns(start, start + last - first)
+            own = self.layout.own_run(which)
+            rows = rows.columns(own.start, own.stop)
         else:
             first, last = which.searchsorted(ends).tolist()
-            rows = rows.gather(self.shard.own(which))
-        storage = Storage(self.shard.part(len(which), first, last), self.dtype, self.device)
+            rows = rows.gather(self.layout.own(which))
+        storage = Storage(self.layout.part(len(which), first, last), self.dtype, self.device)
         storage._next_id = self._next_id
         return storage, Stored(stored.ids, rows)

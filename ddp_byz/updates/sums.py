@@ -1,6 +1,6 @@
 """The algebra of `Updates`: weighted sums of stored rows, which never touch the data."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -15,7 +15,7 @@ Weights = np.ndarray | Sequence[float]
 class Sums:
     """The rows `mix @ stored`, or the stored rows themselves where there is no mix."""
 
-    __slots__ = ("_computed", "_mix", "_storage", "_stored", "workers")
+    __slots__ = ("_computed", "_mix", "_senders", "_storage", "_stored")
     __array_ufunc__ = None  # so that `array @ updates` and `array * updates` come here
 
     def __init__(
@@ -23,11 +23,11 @@ class Sums:
         storage: Storage,
         stored: Stored,
         mix: np.ndarray | None = None,
-        workers: np.ndarray | None = None,
+        senders: np.ndarray | None = None,
     ) -> None:
         self._storage, self._stored, self._mix = storage, stored, mix
         self._computed: torch.Tensor | None = None  # these rows, if no one else holds them
-        self.workers = workers  # whose each row is; None where rows have no one owner
+        self._senders = senders  # for each row, a worker's id or an array of them
 
     def __len__(self) -> int:
         return len(self._stored.ids if self._mix is None else self._mix)
@@ -37,7 +37,22 @@ class Sums:
 
     @property
     def d(self) -> int:
-        return self._storage.shard.d
+        return self._storage.layout.d
+
+    @property
+    def layers(self) -> Mapping[str, range]:
+        """Each layer's name, and its range of columns."""
+        return self._storage.layout.layers
+
+    @property
+    def workers(self) -> np.ndarray | None:
+        """The lasting id of each row's worker; None if rows are cohorts, buckets or other sums."""
+        return None if self._senders is None or self._senders.dtype == object else self._senders
+
+    @property
+    def members(self) -> list[np.ndarray] | None:
+        """For each row, the lasting ids of the workers whose mean it is; None for other sums."""
+        return None if self._senders is None else list(map(np.atleast_1d, self._senders))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -49,10 +64,10 @@ class Sums:
         elif not isinstance(index, slice):
             index = np.array(index, ndmin=1)
             index = index if len(index) else slice(0)  # an empty list becomes an array of floats
-        workers = None if self.workers is None else self.workers[index]
+        senders = None if self._senders is None else self._senders[index]
         if self._mix is None:
-            return self._like(self._stored.take(index), None, workers)
-        return self._like(self._stored, self._mix[index], workers)
+            return self._like(self._stored.take(index), None, senders)
+        return self._like(self._stored, self._mix[index], senders)
 
     def __rmatmul__(self, weights: Weights) -> Self:
         weights = np.array(weights, dtype=np.float64, ndmin=2)
@@ -65,7 +80,7 @@ class Sums:
         """Scale by one number, or by one for each row."""
         column = factor if isinstance(factor, float) else np.asarray(factor).reshape(-1, 1)
         mix = column * self._weights()
-        return self._like(self._stored, mix, self._workers_if(len(mix)))
+        return self._like(self._stored, mix, self._senders_if(len(mix)))
 
     __rmul__ = __mul__
 
@@ -104,15 +119,27 @@ class Sums:
     def aligned_with(self, other: Self) -> tuple[Self, Self]:
         """Both, as sums of the same stored rows: quicker to add, if that is done many times."""
         stored, (mine, theirs) = _on_common_rows([self, other])
-        return self._like(stored, mine, self.workers), self._like(stored, theirs)
+        return self._like(stored, mine, self._senders), self._like(stored, theirs)
 
-    def sent_by(self, workers: np.ndarray | None) -> Self:
-        return self._like(self._stored, self._mix, workers)
+    def sent_by(self, senders: np.ndarray | list[np.ndarray] | None) -> Self:
+        """The same rows, each marked with a worker's id, or with the ids of a group's members."""
+        if isinstance(senders, list):
+            alone = all(len(group) == 1 for group in senders)
+            senders = np.concatenate(senders) if alone else np.fromiter(senders, object)
+        return self._like(self._stored, self._mix, senders)
 
     def weights_on(self, rows: Self) -> np.ndarray | None:
-        """This row's weight on each of the given stored rows; None if it is no sum of them."""
+        """Each row's weight on each of the given stored rows; None if they are no sums of them."""
         uses = self._stored.ids[:, None] == rows._stored.ids
-        return self._weights()[0] @ uses if uses.any() else None
+        return self._weights() @ uses if uses.any() else None
+
+    def terms(self) -> np.ndarray:
+        """How many stored rows each row draws on."""
+        return np.count_nonzero(self._weights(), axis=1)
+
+    def stands_for(self, rows: Self) -> Self:
+        """These rows, each marked as sent by whoever sent the same row of `rows`."""
+        return self._like(self._stored, self._mix, rows._senders)
 
     def spoilt_by(self, error: NonFinite) -> np.ndarray:
         """Which rows draw on the stored rows that were found not to be finite."""
@@ -120,14 +147,14 @@ class Sums:
         return spoilt if self._mix is None else (self._mix != 0) @ spoilt
 
     def _like(
-        self, stored: Stored, mix: np.ndarray | None = None, workers: np.ndarray | None = None
+        self, stored: Stored, mix: np.ndarray | None = None, senders: np.ndarray | None = None
     ) -> Self:
-        return type(self)(self._storage, stored, mix, workers)
+        return type(self)(self._storage, stored, mix, senders)
 
     def _row_by_row(self, operation: np.ufunc, other: Self) -> Self:
         stored, (mine, theirs) = _on_common_rows([self, other])
         mix = operation(mine, theirs)
-        return self._like(stored, mix, self._workers_if(len(mix)))
+        return self._like(stored, mix, self._senders_if(len(mix)))
 
     def _weights(self) -> np.ndarray:
         return np.eye(len(self)) if self._mix is None else self._mix
@@ -139,8 +166,8 @@ class Sums:
         uses = (self._stored.ids[:, None] == stored.ids).astype(np.float64)
         return uses if self._mix is None else self._mix.dot(uses)
 
-    def _workers_if(self, count: int) -> np.ndarray | None:
-        return self.workers if count == len(self) else None
+    def _senders_if(self, count: int) -> np.ndarray | None:
+        return self._senders if count == len(self) else None
 
 
 def _stored_of(parts: Sequence[Sums]) -> list[Stored]:

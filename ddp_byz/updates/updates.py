@@ -8,7 +8,8 @@ import torch
 
 from ddp_byz.kernels import addresses_of
 from ddp_byz.updates.geometry import UNDERFLOW
-from ddp_byz.updates.storage import Shard, Storage
+from ddp_byz.updates.layout import Layout
+from ddp_byz.updates.storage import Storage
 from ddp_byz.updates.sums import Sums
 
 ALL_PAIRS_ROWS = 12  # up to here, all inner products cost no more than the norms alone
@@ -28,19 +29,25 @@ class Updates(Sums):
 
     @classmethod
     def of(
-        cls, parts: Sequence[torch.Tensor], shard: Shard | None = None, workers: Any = None
+        cls,
+        parts: Sequence[torch.Tensor],
+        layout: Layout | None = None,
+        chosen: np.ndarray | None = None,
     ) -> "Updates":
-        """Rows of matrices, or single rows, with contiguous columns. Nothing is copied."""
+        """Rows of matrices, or single rows, with contiguous columns. Nothing is copied.
+
+        `chosen` picks and orders them. Sums then round alike, wherever in memory each row lies.
+        """
         first = parts[0]
-        storage = Storage(shard or Shard(first.shape[-1]), first.dtype, first.device)
+        storage = Storage(layout or Layout(first.shape[-1]), first.dtype, first.device)
         if first.ndim == 1:
             addresses = np.array([row.data_ptr() for row in parts], dtype=np.int64)
         elif len(parts) == 1:
             addresses = addresses_of(first)
         else:
             addresses = np.concatenate([addresses_of(part) for part in parts])
-        stored = storage.store(addresses, tuple(parts))
-        return cls(storage, stored, None, stored.ids if workers is None else workers)
+        stored = storage.store(addresses if chosen is None else addresses[chosen], tuple(parts))
+        return cls(storage, stored, None, stored.ids)
 
     # Geometry.
 
@@ -72,10 +79,17 @@ class Updates(Sums):
         geometry = self._storage.geometry(self._stored)
         return np.sqrt(geometry.squared_norms(self._stored.ids, self._mix))
 
-    def distances_to(self, point: "Updates") -> np.ndarray:
+    def distances_to(self, point: "Updates", *, once: bool = False) -> np.ndarray:
+        """Each row's distance to a row. `once` says that no other measure will share the pass."""
+        if once and self._mix is None and not self.is_measured_with(point):
+            return np.sqrt(self._storage.measure(self.stack(point.stored())._stored)[2, :-1])
         if (measures := self._against(point)) is not None:
             return np.sqrt(measures[2, :-1])
         return (self - point).norms()
+
+    def is_measured_with(self, other: "Updates") -> bool:
+        """Whether every measure of these rows and the other's is free by now."""
+        return self._storage.knows(self._stored, other._stored)
 
     def cosines(self, point: "Updates") -> np.ndarray:
         """Each row's cosine with a row; zero where either is zero."""
@@ -92,9 +106,7 @@ class Updates(Sums):
         if self._mix is not None:
             return None
         is_sum = point._mix is not None and np.count_nonzero(point._mix) > 0
-        if (is_sum and len(self) <= ITERATED_ROWS) or self._storage.knows(
-            self._stored, point._stored
-        ):
+        if (is_sum and len(self) <= ITERATED_ROWS) or self.is_measured_with(point):
             return None
         if point._mix is not None and not is_sum:
             measures = np.zeros((3, len(self) + 1))
@@ -151,14 +163,23 @@ class Updates(Sums):
     def sum_columns(self, function: Callable[[torch.Tensor], torch.Tensor]) -> np.ndarray:
         """The sum of what `function` gives for (n, k) chunks that together hold every column."""
         total: Any = sum(function(chunk).double() for _, chunk in self._chunks())
-        return self._storage.shard.sum(total.cpu().numpy())
+        return self._storage.layout.sum(total.cpu().numpy())
 
     def columns(self, which: range | np.ndarray) -> "Updates":
         """A run of columns, or some in rising order, to measure. They mix with no other rows."""
         rises = which.step == 1 if isinstance(which, range) else (np.diff(which) > 0).all()
         if not (len(which) and rises and which[0] >= 0 and which[-1] < self.d):
             raise ValueError(f"Pass a run, or an array in rising order, from 0 to {self.d - 1}.")
-        return Updates(*self._storage.columns(self._stored, which), self._mix, self.workers)
+        return Updates(*self._storage.columns(self._stored, which), self._mix, self._senders)
+
+    def map_layers(self, function: Callable[[str, "Updates"], "Updates"]) -> "Updates":
+        """One row, joined from the row that `function(name, rows)` gives for each layer."""
+        out = self._stored.rows.empty(1)
+        for name, columns in self.layers.items():
+            if columns:
+                own = self._storage.layout.own_run(columns)
+                function(name, self.columns(columns)).local(out[:, own])
+        return self._new(out)
 
     def _chunks(self) -> Iterator[tuple[int, torch.Tensor]]:
         rows = self._stored.rows
@@ -180,7 +201,7 @@ class Updates(Sums):
     def indicator(self, coordinates: np.ndarray | Sequence[int]) -> "Updates":
         """One row: ones at the given coordinates, zeros elsewhere."""
         out = self._stored.rows.empty(1).zero_()
-        out[0, self._storage.shard.own(np.asarray(coordinates, dtype=np.int64))] = 1
+        out[0, self._storage.layout.own(np.asarray(coordinates, dtype=np.int64))] = 1
         return self._new(out)
 
     def noise(
@@ -225,7 +246,21 @@ class Updates(Sums):
 
     def tensor(self) -> torch.Tensor:
         """The whole (n, d) matrix, as a copy. When sharded, every rank gathers all of it."""
-        return self._storage.shard.gather(self.local(self._stored.rows.empty(len(self))))
+        return self._storage.layout.gather(self.local(self._stored.rows.empty(len(self))))
+
+    def matrix(self) -> torch.Tensor:
+        """As `local`, but only to be read: rows that are one matrix already are not copied."""
+        owner, addresses = self._stored.rows.owners[0], self._stored.rows.addresses
+        is_it = (
+            self._mix is None
+            and self.fits(owner)
+            and np.array_equal(addresses_of(owner), addresses)
+        )
+        return owner if is_it else self.local()
+
+    @property
+    def layout(self) -> Layout:
+        return self._storage.layout
 
     def fits(self, matrix: torch.Tensor) -> bool:
         """Whether `local` can write to this matrix."""
@@ -236,4 +271,8 @@ class Updates(Sums):
 
     def stored(self) -> "Updates":
         """The same rows, computed now: worth a pass for a long sum that is used many times."""
-        return self if self._mix is None else self._new(self.local())
+        if self._mix is None:
+            return self
+        if len(self) > 1 and self._all_alike():
+            return self[0].stored().repeat(len(self)).stands_for(self)
+        return self._new(self.local()).stands_for(self)

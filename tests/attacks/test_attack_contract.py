@@ -65,7 +65,7 @@ def test_no_attackers_send_no_rows(spec):
 @every_attack
 def test_attackers_are_honest_until_the_start(spec):
     late, prompt = make_attack(f"{spec}:start=2", 4, "krum"), make_attack(spec, 4, "krum")
-    prompt.context.step = 2
+    prompt.load_state_dict(prompt.state_dict() | {"step": 2})
     assert same(late(HONEST, OWN), OWN) and same(late(HONEST, OWN), OWN)
     assert same(late(HONEST, OWN), prompt(HONEST, OWN))
 

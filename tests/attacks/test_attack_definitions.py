@@ -7,6 +7,7 @@ from numpy.linalg import norm
 
 from ddp_byz import Updates, make_attack, make_rule
 from ddp_byz.attacks.base import DataFacts
+from ddp_byz.rules.context import Context
 from tests import definitions
 from tests.rules.contract import CHAINS, assert_close, expected, sample, tolerated
 from tests.rules.costs import passes
@@ -190,9 +191,12 @@ def test_with_local_steps_attackers_spoil_the_model_that_they_send():
     model = 10 * sample(1, 1031, seed=2)[0]
 
     def sent(spec):
-        attack = make_attack(spec, 4)
-        attack.context.model = torch.tensor(model)
-        return model - attack(HONEST, OWN)
+        context, own = (
+            Context(parameters=[torch.tensor(model)], local_training=True),
+            torch.tensor(OWN),
+        )
+        rows = make_attack(spec, 4).make(Updates.of([own]), np.arange(7, 11), context)
+        return model - rows.local().numpy()
 
     trained = model - OWN
     assert_close(sent("sign_flip:scale=2"), -2 * trained, 1e-14)
@@ -248,5 +252,5 @@ def test_attacks_go_on_as_a_run_removes_honest_workers(spec):
     attack = make_attack(spec, 4, "trimmed_mean")
     for left in [0, 1, 2, 3, 4], [1, 4, 6], [6]:
         honest = Updates.of([torch.tensor(HONEST)])[left]
-        rows = attack.make(honest, np.arange(7, 11)).tensor()
+        rows = attack.make(honest, np.arange(7, 11), Context()).tensor()
         assert rows.shape == (4, 1031) and rows.isfinite().all()

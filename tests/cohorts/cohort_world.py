@@ -59,7 +59,9 @@ class World:
         verdict = server.judge(round)
         if verdict.keep.any():
             self.weights = self.weights - round.means[verdict.keep].mean(0)
-        self.attackers -= {client for client, _ in verdict.removed}
+        for client, evidence in verdict.removed:
+            server.defense.ledger.remove(client, round.step, evidence)
+            self.attackers.discard(client)
         return verdict
 
 

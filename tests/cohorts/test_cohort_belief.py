@@ -23,7 +23,8 @@ def play(clients, attackers, sizes, rounds, *, rate=1.0, start=0, fraction=1.0, 
         else:
             share = np.array([active[cohort].mean() for cohort in cohorts])
             found = findings(np.log1p(1000 * share**2) ** 2 * rng.lognormal(0, 0.05, len(share)))
-        for client, _ in belief.update(cohorts, found):
+        for client, evidence in belief.update(cohorts, found):
+            belief.ledger.remove(client, round, evidence)
             removals.append((client, round + 1 - start))
             bad[client] = False
     return sorted(client for client, _ in removals), max((r for _, r in removals), default=0)
@@ -79,7 +80,7 @@ def test_scattered_false_flags_remove_no_one_and_memory_stays_flat():
     for _ in range(300):
         excess = np.where(rng.random(25) < 0.005, rng.uniform(1, 2, 25), 0.2)
         assert belief.update(draw_cohorts(100, sizes, 1, rng), findings(excess)) == []
-    assert belief.members.shape == (30 * 25, 4)
+    assert belief.ledger.members.shape == (30 * 25, 4)
 
 
 def test_a_cohorts_messages_match_a_sum_over_all_cases():

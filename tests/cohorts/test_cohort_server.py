@@ -70,6 +70,7 @@ def test_a_resumed_server_goes_on_bit_for_bit(detector, defense, attack, pause):
     removals(world, first, pause)
     twin, second = copy.deepcopy(world), server(make_detector("vae", model()), defense)
     second.load_state_dict(through_a_file(first.state_dict()))
+    second.defense.ledger.load_state_dict(through_a_file(first.defense.ledger.state_dict()))
     for _ in range(12):
         np.testing.assert_equal(tuple(twin.play(second)), tuple(world.play(first)))
 

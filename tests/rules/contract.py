@@ -1,7 +1,9 @@
 """The table that drives every rule's tests, and what each entry must return."""
 
 import ast
+import re
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -27,9 +29,13 @@ CHAINS = [
     "bucketing+geometric_median",
     "bucketing:size=2+centered_clipping:tau=1e+1",
     "clip:radius=9+faba",
+    "centered_clipping:tau=10",
+    "layerwise+nnm+centered_clipping",
 ]
-NO_GUARANTEE = {"mean", "hc_krum", "cosine_median", "foolsgold"}
-WITH_RADIUS = {"clip", "centered_clipping"}
+MANUAL = (Path(__file__).parents[2] / "docs/rules.md").read_text(encoding="utf-8")
+# By the manual's own table, so that each claim there is tried.
+NO_GUARANTEE = set(re.findall(r"^\| `(\w+)\S*` \|.*\| no \|", MANUAL, re.MULTILINE))
+WITH_RADIUS = {spec for spec in CHAINS if re.search("tau=|radius=", spec)}
 
 
 def names(spec):
@@ -41,7 +47,7 @@ def without(*excluded):
     return [spec for spec in CHAINS if not (names(spec) | {spec}) & set(excluded)]
 
 
-ROBUST = without(*NO_GUARANTEE)
+ROBUST = without(*NO_GUARANTEE - {"dnc"})  # it drops giants, which is all that these tests ask
 
 
 def tolerated(spec, n, most):
@@ -79,7 +85,7 @@ def expected(spec, x, f, step=0):
         n, d = x.shape
         if name == "bucketing":
             keys["order"] = generator.permutation(n).argsort()
-        elif name == "dnc" and (count := keys.pop("coordinates", 10_000)) < d:
+        elif name == "dnc" and (count := keys.pop("coordinates", d)) < d:
             keys["columns"] = generator.choice(d, count, replace=False)
         elif name == "signguard":
             width = -(-d // 10)

@@ -74,7 +74,7 @@ def test_the_plain_tensor_is_a_copy():
 def test_state_is_kept_and_saved_but_not_after_a_trial():
     x, rule = torch.tensor(sample(5, 7)), make_rule(f"{__name__}.Smoothed", 1)
     rule(x)
-    rule.trial(Updates.of([10 * x]))
+    rule.propose(Updates.of([10 * x]), rule.context)
     assert_close(rule(x).numpy(), 1.5 * definitions.median(x.numpy()), 1e-15)
     (saved,) = rule.state_dict()["stages"]
     assert saved["values"] == {"calls": 2}

@@ -1,6 +1,7 @@
 """What `aggregate` and `make_rule` accept, and how they refuse the rest."""
 
 import numpy as np
+import pandas
 import pytest
 import torch
 
@@ -10,7 +11,7 @@ from tests.rules.contract import CHAINS, known, names, sample
 
 X = np.array([[1.0, 8.0], [2.0, 7.0], [90.0, 0.0]])
 NO_F = {"mean", "median", "medoid", "geometric_median", "centered_clipping", "signguard"}
-NO_F |= {"fltrust", "foolsgold", "bucketing", "clip"}
+NO_F |= {"fltrust", "foolsgold", "bucketing", "clip", "layerwise"}
 
 
 def read_only(array):
@@ -32,6 +33,11 @@ def read_only(array):
         (X[::-1], np.float64),
         (X.tolist(), np.float64),
         (tuple(X), np.float64),
+        (dict(zip([10, 20, 30], X, strict=True)), np.float64),
+        (dict(enumerate(X)).values(), np.float64),
+        (reversed(list(X)), np.float64),
+        (np.ma.array(X), np.float64),
+        (X[:, ::-1].copy()[:, ::-1], np.float64),
         (torch.tensor(X).long(), torch.float32),
         (torch.tensor(X).bfloat16(), torch.bfloat16),
         (torch.tensor(-1j * X).conj().imag, torch.float64),
@@ -51,8 +57,8 @@ def test_an_update_may_have_any_shape(shape):
         assert torch.equal(aggregate(rows, "median"), x.median(dim=0).values)
 
 
-def test_counts_weight_the_mean():
-    assert aggregate(X, "mean", counts=[2, 1, 1]).tolist() == [23.5, 5.75]
+def test_a_reversed_axis_of_one():
+    assert aggregate(X[:, :1][:, ::-1], "median") == 2 and aggregate(X[:1][::-1], "mean")[1] == 8
 
 
 def test_names_ignore_case_and_dashes():
@@ -67,6 +73,13 @@ def test_names_ignore_case_and_dashes():
         (torch.tensor(1.0), "nothing to aggregate"),
         (None, "must be a tensor, an array or a list"),
         ("abc", "real numbers"),
+        (b"abc", "not a bytes"),
+        ({1.0, 2.0, 90.0}, "not a set"),
+        ({1: 2.0}.keys(), "not a dict_keys"),
+        (np.ma.masked_greater(X, 50), "Masks are not read"),
+        (list(np.ma.masked_greater(X, 50)), "Masks are not read"),
+        (pandas.DataFrame(X), "to_numpy"),
+        ([pandas.Series(row) for row in X], "to_numpy"),
         ([{"weight": torch.zeros(2)}], "real numbers"),
         ([[1.0], [1.0, 2.0]], r"Update 1 is .*\(2,\).* update 0 is .*\(1,\)"),
         ([[np.zeros(2), np.zeros(3)]], "parts of different shapes"),
@@ -94,8 +107,8 @@ def test_bad_rows(x, message):
         ("median", {"f": 1.5}, "whole number"),
         ("fltrust", {}, "pass reference="),
         ("fltrust", {"reference": [1.0]}, "Rows of 2 do not fit"),
-        ("mean", {"counts": [1, 2]}, "3 positive numbers"),
-        ("mean", {"counts": [1, 2, np.nan]}, "3 positive numbers"),
+        ("mean", {"counts": [1, 2]}, "3 numbers of 0 or more"),
+        ("mean", {"counts": [1, 2, np.nan]}, "3 numbers of 0 or more"),
         ("centered_clipping:tau=0", {}, "above 0"),
         ("centered_clipping:iterations=0", {}, "at least 1"),
         ("clip:radius=nan+mean", {}, "above 0"),

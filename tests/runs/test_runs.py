@@ -350,7 +350,7 @@ def test_the_saved_config_repeats_the_run_and_tensorboard_shows_it(tmp_path, cap
     assert shown <= set(tags["scalars"]) and tags["tensors"] == ["settings/text_summary"]
 
 
-@pytest.mark.parametrize("name", ["flat", "hierarchical"])
+@pytest.mark.parametrize("name", ["flat", "hierarchical", "default_radius", "removed", "scoring"])
 def test_a_folder_of_format_1_opens_and_resumes(name, tmp_path):
     """These folders were written by the first release. Never write them again."""
     folder = shutil.copytree(FORMAT_1 / name, tmp_path / name)
@@ -361,6 +361,7 @@ def test_a_folder_of_format_1_opens_and_resumes(name, tmp_path):
     assert after[: old["steps"]] == before and len(after) == 12
     assert summary["loss"] == pytest.approx(expected["loss"], rel=1e-3)
     assert summary.get("attackers_removed") == expected.get("attackers_removed")
+    assert summary.get("removals") == expected.get("removals", summary.get("removals"))
 
 
 def test_a_runs_calibration_serves_another_run_but_not_another_model(tmp_path):

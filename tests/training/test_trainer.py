@@ -2,6 +2,7 @@ import copy
 import gc
 import tracemalloc
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -69,7 +70,7 @@ def test_steps_equal_a_plain_loop_over_copies_of_the_model(model, local_steps, d
         for worker in range(3):
             own = copy.deepcopy(task.model)
             optimizer = torch.optim.SGD(own.parameters(), lr=0.1)
-            for samples in made.shares.batches(worker, step * count, count):
+            for samples in made.data.batches(worker, step * count, count):
                 optimizer.zero_grad()
                 cross_entropy(
                     own(task.train.inputs[samples]), task.train.labels[samples]
@@ -79,7 +80,7 @@ def test_steps_equal_a_plain_loop_over_copies_of_the_model(model, local_steps, d
             buffers.append(list(own.buffers()))
         momenta = (momenta + torch.stack(rows)) / 2
         made.step(step)
-        shares = before.new_tensor(made.shares.counts / made.shares.counts.sum())
+        shares = before.new_tensor(made.data.counts / made.data.counts.sum())
         torch.testing.assert_close(task.weights, before - shares @ momenta)
         for buffer, *own in zip(task.model.buffers(), *buffers, strict=True):
             torch.testing.assert_close(buffer, torch.stack(own).median(dim=0).values)
@@ -135,7 +136,7 @@ def test_dropout_differs_by_step_and_repeats_by_seed(device_name):
     made = trainer(model=f"{NORMED}:dropout=0.5", workers=1, holdout=0.999, device=device_name)
     rows = []
     for step in (0, 1, 0):  # the worker has one sample, so only the masks can differ
-        made.propose(step)
+        made.decide(step)
         rows.append(made.exchange.rows.clone())
     assert torch.allclose(rows[0], rows[2], atol=1e-6) and not torch.allclose(rows[0], rows[1])
 
@@ -145,6 +146,12 @@ CASES = {
     "stateful": {"gar": "centered_clipping:tau=1", "attack": "optimal_alie", "momentum": 0.9},
     "sharded": {"gar": "nnm+median", "attack": "mimic", "exchange": "sharded"},
     "batchnorm": {"model": f"{NORMED}:dropout=0.2", "gar": "fltrust", "attack": "backdoor"},
+    "dense": {"model": "mlp", "gar": "geometric_median", "attack": "noise", "precision": "bf16"},
+    "unused": {"model": BRANCHING, "gar": "median", "attack": "alie", "byzantine": 5},
+    "assigned": {"model": CENTRED, "gar": "layerwise+multi_krum", "attack": "bit_flip"},
+    "checkpointed": {"model": CHECKPOINTED, "momentum": 0.5},
+    "cohort_gradients": COHORTS
+    | {"local_steps": None, "attack": "alie", "cohort_fraction": 0.5, "model": NORMED},
     "local": {"local_steps": 2, "gar": "median", "attack": "noise:probability=0.5"},
     "tiny_shares": {"partition": "dirichlet:alpha=0.01", "gar": "faba", "attack": "label_flip"},
     "users_draws": {
@@ -182,7 +189,7 @@ def test_four_ranks_share_one_gpu(four_ranks, case, tmp_path):
 @pytest.mark.parametrize("gar", [name for name in RULES if name != "mean"])
 def test_no_rule_silently_acts_as_the_mean(gar):
     made = trainer(gar=gar, attack="gaussian:std=1e6", byzantine=1)
-    made.propose(0)
+    made.decide(0)
     assert made.exchange.result.norm() < 100 < made.exchange.rows.mean(dim=0).norm()
 
 
@@ -193,17 +200,17 @@ def test_diagnostics_equal_their_definitions():
     assert metrics["angle"] == pytest.approx(180, abs=1)
     assert metrics["distance"] == pytest.approx((result - honest).norm().item(), rel=1e-5)
     assert metrics["byzantine_weight"] == pytest.approx(4 / 11, abs=0.01)
-    np.testing.assert_allclose(metrics["weights"], made.shares.counts / made.shares.counts.sum())
+    np.testing.assert_allclose(metrics["weights"], made.data.counts / made.data.counts.sum())
     assert "weights" not in trainer(gar="median").step(0)
 
 
 def test_the_papers_split_and_length():
     made = trainer(dataset="mnist", batch_size=64, steps=None)
-    samples = np.concatenate([*made.shares.samples[:11], made.shares.holdout])
-    assert made.steps == 680 and len(made.shares.holdout) == 12_001
+    samples = np.concatenate([*made.data.samples[:11], made.data.holdout])
+    assert made.steps == 680 and len(made.data.holdout) == 12_001
     assert np.array_equal(np.sort(samples), np.arange(60_000))
-    epoch = made.shares.batches(3, 0, 69).ravel()[: len(made.shares.samples[3])]
-    assert np.array_equal(np.sort(epoch), np.sort(made.shares.samples[3]))
+    epoch = made.data.batches(3, 0, 69).ravel()[: len(made.data.samples[3])]
+    assert np.array_equal(np.sort(epoch), np.sort(made.data.samples[3]))
 
 
 def test_a_backdoor_succeeds_when_undefended_and_bf16_learns(tmp_path, device_name):
@@ -229,14 +236,21 @@ def test_a_round_with_every_cohort_flagged_leaves_the_model(tmp_path):
     torch.testing.assert_close(made.task.model.state_dict(), before, atol=0, rtol=0)
 
 
-def test_a_calibration_is_not_reused_once_a_users_module_has_changed(tmp_path, monkeypatch):
-    seen, module = [], tmp_path / "changing.py"
+def test_a_calibration_is_reused_only_for_the_same_data_and_code(tmp_path, monkeypatch):
+    def calibrates(data_dir, **more):
+        rounds, parts = [], {"dataset": "changing.data", "model": "changing.model"}
+        made = trainer(data_dir=str(tmp_path / data_dir), **parts | COHORTS | more)
+        calibrate(made, lambda: rounds.append(1))
+        return bool(rounds)
+
+    source = f"from {toys.__name__} import blobs\nfrom torch import nn\n"
+    source += "def data(data_dir): return blobs(600 if str(data_dir)[-1] in 'AC' else 400)\n"
+    source += "def model(): return nn.Sequential(nn.Flatten(), nn.Linear(36, 4))\n"
+    (tmp_path / "changing.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("ddp_byz.cohorts.calibrated", lambda _, causes, __: seen.append(causes))
-    for comment in ("", "", "# edited"):
-        module.write_text(f"from {toys.__name__} import normed {comment}")
-        calibrate(trainer(model="changing.normed", **COHORTS))
-    assert seen[0] == seen[1] != seen[2]
+    assert calibrates("A") and not calibrates("C", gar="median", attack="nan") and calibrates("B")
+    (tmp_path / "changing.py").write_text(source + "EDITED = True\n")
+    assert calibrates("A")
 
 
 def test_rows_that_cannot_fit_are_refused_at_once():
@@ -257,3 +271,32 @@ def test_a_long_run_holds_its_memory_flat(settings):
         held.append((tracemalloc.get_traced_memory()[0], tensors))
     tracemalloc.stop()
     assert held[1][0] < held[0][0] + 100_000 and held[1][1] <= held[0][1]
+
+
+def test_the_attackers_pull_counts_their_rows_lengths():
+    made = trainer(gar="centered_clipping:tau=1", attack="sign_flip:scale=100")
+    metrics = made.step(0, logged=True)
+    pulls = np.abs(metrics["weights"]) * made.exchange.rows.norm(dim=1).numpy()
+    assert metrics["byzantine_pull"] == pytest.approx(pulls[7:].sum() / pulls.sum())
+    assert metrics["byzantine_weight"] < 0.05 < 0.3 < metrics["byzantine_pull"]
+
+
+def test_in_cohorts_the_pull_counts_each_clients_own_row():
+    made = trainer(attack="sign_flip:scale=100,of=delta", **COHORTS | {"defense": "none"})
+    metrics = made.step(0, logged=True)
+    pulls = made.data.counts * made.exchange.rows.norm(dim=1).numpy()
+    assert metrics["byzantine_pull"] == pytest.approx(pulls[9:].sum() / pulls.sum())
+    assert metrics["byzantine_weight"] == pytest.approx(0.25)
+
+
+def test_an_optimiser_whose_state_overflows_has_diverged(tmp_path):
+    assert train(tmp_path, attack="gaussian:std=1e25")["status"] == "diverged"
+
+
+def test_the_memory_check_counts_what_a_checkpoint_gathers(monkeypatch):
+    row = 4 * len(trainer().task.weights)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=30 * row))
+    trainer()  # 11 rows, and 5 for the model
+    for more in ({"momentum": 0.9}, {"gar": "foolsgold"}):  # 11 more, and 11 again to save them
+        with pytest.raises(InputError, match="fewer --workers"):
+            trainer(**more)

@@ -15,7 +15,6 @@ from ddp_byz.config.schema import Config
 from ddp_byz.distributed.launch import pick_device
 from ddp_byz.distributed.ranks import Ranks
 from ddp_byz.runs.loop import run
-from ddp_byz.training.task import Task
 from ddp_byz.training.trainer import Trainer
 
 SETTINGS = {"dataset": f"{__name__}.blobs", "model": "logistic", "batch_size": 8, "device": "cpu"}
@@ -108,10 +107,10 @@ def config(**settings):
     return Config.of(**SETTINGS | {"steps": 12, "log_every": 1} | settings)
 
 
-def trainer(group=None, **settings):
+def trainer(group=None, attackers=None, **settings):
     made = config(**settings)
     device = pick_device(made.device)
-    return Trainer(made, Ranks(device, group), Task(made, device))
+    return Trainer(made, Ranks(device, group), attackers=attackers)
 
 
 def train(out, resume=False, **settings):

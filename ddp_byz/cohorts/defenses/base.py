@@ -7,6 +7,7 @@ import numpy as np
 from ddp_byz.cohorts.rounds import Findings
 from ddp_byz.cohorts.shuffle import CohortSizes
 from ddp_byz.common.ranges import Range
+from ddp_byz.rules.ledger import Ledger
 
 Odds = Annotated[float, Range(above=1)]  # at which a client is removed
 
@@ -20,13 +21,22 @@ class Population(NamedTuple):
 class Defense:
     """Drop flagged cohorts, and remove no one (the thesis's "old method").
 
-    The base of every defence. `suspicion` runs from 0 to 1 for each client.
+    The base of every defence. What it holds against clients goes into its `ledger`.
     """
 
     needs_detector = True
 
     def __init__(self, population: Population) -> None:
-        self.suspicion = np.zeros(population.clients)
+        self.ledger = Ledger(population.clients)
+
+    @property
+    def suspicion(self) -> np.ndarray:
+        """From 0 to 1 for each client."""
+        return self.ledger.suspicion
+
+    @suspicion.setter
+    def suspicion(self, values: np.ndarray) -> None:
+        self.ledger.suspicion = values
 
     def flag(self, findings: Findings) -> np.ndarray:
         """Which cohorts to leave out of this round."""

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import triton.language as tl
 
+from ddp_byz.common.torch_private import current_raw_stream
 from ddp_byz.kernels import reference, warn_of_plain_torch
 from ddp_byz.kernels.gpu.triton_private import relaunch
 from ddp_byz.kernels.rows import Rows
@@ -77,7 +78,7 @@ def start(launch: Launch, rows: Rows) -> None:
     program, grid, warps, table, arguments, constants = launch
     device = rows.device.index
     with torch.cuda.device(-1 if device is None else device):
-        stream = 0 if device is None else torch._C._cuda_getCurrentRawStream(device)
+        stream = 0 if device is None else current_raw_stream(device)
         packed = b"".join([part.tobytes() for part in table])
         upload = _upload if len(packed) <= 1 << 16 else _upload.__wrapped__
         uploaded = upload(packed, rows.device, stream)

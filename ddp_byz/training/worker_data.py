@@ -9,8 +9,8 @@ from ddp_byz.config.schema import Config
 REFERENCE_SAMPLES = 100
 
 
-class Shares:
-    """Sample indices by worker. One more share, the last, is the server's clean sample."""
+class WorkerData:
+    """Sample indices by place. One more entry, the last, is the server's clean sample."""
 
     def __init__(self, config: Config, labels: np.ndarray) -> None:
         self.seed, self.batch_size = config.seed, config.batch_size

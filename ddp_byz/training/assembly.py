@@ -1,21 +1,25 @@
-"""The rule, the attack and the defence that a config names, checked against its numbers."""
+"""From a run's settings to its parts, each checked against the run's numbers."""
 
-from typing import NamedTuple
+import torch
 
+from ddp_byz import tasks
 from ddp_byz.attacks import Adversary, make_attack
 from ddp_byz.cohorts import CohortSizes, Defense, make_defense
+from ddp_byz.common import seeds
 from ddp_byz.config.schema import Config
 from ddp_byz.errors import InputError
 from ddp_byz.rules import Pipeline, make_rule
+from ddp_byz.tasks.classification import Task
 
 
-class Players(NamedTuple):
-    rule: Pipeline
-    adversary: Adversary | None
-    defense: Defense | None  # in hierarchical mode
+def task_of(config: Config, device: torch.device) -> Task:
+    data = tasks.load_dataset(config.dataset, config.data_dir, config.data_layout)
+    seed = seeds.derive(config.seed, "model")
+    return Task(data, config.model, seed, device, in_bf16=config.precision == "bf16")
 
 
-def choose_players(config: Config) -> Players:
+def opponents_of(config: Config) -> tuple[Pipeline, Adversary | None, Defense | None]:
+    """The rule, the attack if anyone attacks, and in hierarchical mode the defence."""
     rule = known_rule = make_rule(config.gar, config.f, seed=config.seed)
     make_attack(config.attack, 0, rule)  # a misspelt attack is named before any broken bound
     defense = None
@@ -31,4 +35,4 @@ def choose_players(config: Config) -> Players:
         known_rule = make_rule(config.gar, rule.largest_f(config.workers), seed=config.seed)
     adversary = make_attack(config.attack, config.attackers, known_rule, seed=config.seed)
     adversary.attack.check(config.workers, config.attackers)
-    return Players(rule, adversary if config.attackers else None, defense)
+    return rule, adversary if config.attackers else None, defense

@@ -1,38 +1,48 @@
 """What is learnt, on its device: the data, and the model with its weights in one row."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
 import torch
 
-from ddp_byz import tasks
 from ddp_byz.attacks.base import DataFacts
-from ddp_byz.common import seeds
-from ddp_byz.config.schema import Config
-from ddp_byz.distributed.buffers import saved_buffers
-from ddp_byz.distributed.hook import split_like
+from ddp_byz.common.tensors import saved_buffers, split_like
 from ddp_byz.errors import InputError
+from ddp_byz.tasks.models import make_model
+from ddp_byz.tasks.splits import Dataset, Split
+from ddp_byz.updates.layout import Layout
 
 
 class Task:
-    def __init__(self, config: Config, device: torch.device) -> None:
-        self.device, self._in_bf16 = device, config.precision == "bf16"
-        data = tasks.load_dataset(config.dataset, config.data_dir, config.data_layout)
+    """Classification of `data` by the model that a spec names, with weights drawn from a seed."""
+
+    def __init__(
+        self, data: Dataset, model: str, seed: int, device: torch.device, in_bf16: bool
+    ) -> None:
+        self.device, self._in_bf16 = device, in_bf16
         self.classes, self.labels = data.classes, data.train.labels.numpy()
-        self.train, self.test = (tasks.Split(*(x.to(device) for x in s)) for s in data[:2])
-        self.seed_torch(seeds.derive(config.seed, "model"))
-        self.model = tasks.make_model(config.model, data.shape, data.classes).to(device)
-        self._check_fit(config)
+        self.train, self.test = (Split(*(x.to(device) for x in s)) for s in (data.train, data.test))
+        self.seed_torch(seed)
+        self.model = make_model(model, data.shape, data.classes).to(device)
+        self._check_fit(model)
         self.parameters: dict[str, torch.Tensor] = {
             name: p for name, p in self.model.named_parameters() if p.requires_grad
         }
         if {p.dtype for p in self.parameters.values()} != {torch.float32}:
-            raise InputError(f"The model {config.model} needs trainable weights, all float32.")
+            raise InputError(f"The model {model} needs trainable weights, all float32.")
         self.weights = torch.cat([p.detach().flatten() for p in self.parameters.values()])
         for name, view in self.views(self.weights).items():
             self.parameters[name].data = view
+        self.layout = Layout.of_layers({name: p.numel() for name, p in self.parameters.items()})
         self.buffers = saved_buffers(self.model)
+
+    def model_without_gradients(self) -> torch.nn.Module:
+        """A twin that shares the model's weights and buffers, and that no worker trains through."""
+        weights = self.model.parameters()
+        shared = {id(p): torch.nn.Parameter(p.detach(), p.requires_grad) for p in weights}
+        return copy.deepcopy(self.model, shared | {id(b): b for b in self.model.buffers()})
 
     def views(self, rows: torch.Tensor) -> dict[str, torch.Tensor]:
         """A row, or a matrix of them, cut into the parameters' shapes."""
@@ -59,8 +69,8 @@ class Task:
     def facts(self) -> DataFacts:
         return DataFacts(self.classes, *(end.item() for end in self.train.inputs.aminmax()))
 
-    def _check_fit(self, config: Config) -> None:
-        unfit = f"The model {config.model} does not fit the dataset {config.dataset}."
+    def _check_fit(self, model: str) -> None:
+        unfit = f"The model {model} does not fit the dataset."
         sample = self.train.inputs[:2]
         try:
             with self.evaluating():

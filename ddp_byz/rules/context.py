@@ -1,0 +1,56 @@
+"""What rules, attacks and defences know of a step, besides its updates."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+
+NO_ONE = np.zeros(0, dtype=int)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """It is made anew for each step, and never says who the attackers are.
+
+    A *place* is a worker's number, from 0 to n - 1. A *lasting id* names one worker for good: it is
+    the place itself, until a removed worker's place goes to a new one, who gets a new id.
+    """
+
+    seed: int = 0
+    step: int = 0
+    counts: np.ndarray | None = None  # each worker's number of samples, by lasting id
+    reference: torch.Tensor | None = None  # the server's own update, on its clean samples
+    parameters: Sequence[torch.Tensor] = ()  # the model's, which `model` lays end to end
+    local_training: bool = False  # whether an update is the model less a worker's, or a gradient
+    lr: float = 0.0
+    lr_factor: float = 1.0  # the schedule's part in `lr`
+
+    # Who takes part. They are empty where a rule is called on plain tensors.
+    ids: np.ndarray = field(default_factory=NO_ONE.copy)  # the id in each place
+    present: np.ndarray = field(default_factory=NO_ONE.copy)  # places, rising
+    cohorts: Sequence[np.ndarray] = ()  # the places in each cohort, in hierarchical mode
+
+    @cached_property
+    def model(self) -> torch.Tensor | None:
+        """The d weights before the step, where they are known. They are only to be read."""
+        flat = [parameter.detach().flatten() for parameter in self.parameters]
+        return torch.cat(flat) if len(flat) > 1 else flat[0] if flat else None
+
+    def next_step(self) -> "Context":
+        """For trials between a caller's steps, which have only what the last one was told."""
+        return replace(self, step=self.step + 1)
+
+    def without(self, places: np.ndarray) -> "Context":
+        """The same step, as if these workers had not taken part."""
+        cohorts = (np.setdiff1d(cohort, places, assume_unique=True) for cohort in self.cohorts)
+        present = np.setdiff1d(self.present, places, assume_unique=True)
+        return replace(self, present=present, cohorts=[left for left in cohorts if len(left)])
+
+    def for_columns(self, columns: range) -> "Context":
+        """The same step, for a rule that is given only a run of the columns."""
+        run = slice(columns.start, columns.stop)
+        reference = None if self.reference is None else self.reference[run]
+        parameters = () if self.model is None else (self.model[run],)
+        return replace(self, reference=reference, parameters=parameters)

@@ -1,0 +1,61 @@
+"""Who takes part in each step and, which only the testbed knows, who attacks."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ddp_byz.cohorts import CohortSizes, draw_cohorts
+from ddp_byz.common import seeds
+from ddp_byz.config.schema import Config
+from ddp_byz.rules.context import Context
+from ddp_byz.rules.ledger import Ledger
+
+
+class Roster:
+    """A removed worker's place, with its data, goes to an honest newcomer.
+
+    It has no state of its own: the ledger says who has been removed.
+    """
+
+    def __init__(
+        self, config: Config, ledger: Ledger, counts: np.ndarray, first_attackers: np.ndarray
+    ) -> None:
+        self.config, self.ledger, self.counts = config, ledger, counts
+        self.first_attackers = first_attackers
+
+    @property
+    def attackers(self) -> np.ndarray:
+        """The places that attackers still hold."""
+        return self.first_attackers[self.ledger.ids[self.first_attackers] == self.first_attackers]
+
+    def draw(self, context: Context) -> Context:
+        """A step's context, with who takes part in it."""
+        config, ids = self.config, self.ledger.ids
+        present, cohorts = np.arange(config.workers), []
+        if config.mode == "hierarchical":
+            sizes = CohortSizes.parse(config.cohort_size, config.workers)
+            rng = seeds.generator(config.seed, "cohorts", context.step)
+            cohorts = draw_cohorts(config.workers, sizes, config.cohort_fraction, rng)
+            present = np.sort(np.concatenate(cohorts))
+        counts = np.resize(self.counts, ids.max() + 1)  # an id is its place plus a multiple of n
+        return replace(context, ids=ids, present=present, cohorts=cohorts, counts=counts)
+
+    def removal_counts(self) -> dict[str, int]:
+        if self.config.mode == "flat":
+            return {}
+        caught = len(self.first_attackers) - len(self.attackers)
+        return {"attackers_removed": caught, "honest_removed": len(self.ledger.removals) - caught}
+
+    def summary(self) -> dict[str, Any]:
+        """Who was removed, when, on what evidence, and whether rightly."""
+        if self.config.mode == "flat":
+            return {}
+        removals = [
+            {"client": place, "round": step + 1, "attacker": worker in self.first_attackers}
+            | {"evidence": evidence}
+            for place, worker, step, evidence in self.ledger.removals
+        ]
+        rounds = [r.step + 1 for r in self.ledger.removals if r.worker in self.first_attackers]
+        last = None if len(self.attackers) else max(rounds, default=None)
+        return self.removal_counts() | {"last_attacker_round": last, "removals": removals}
