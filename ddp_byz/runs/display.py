@@ -78,11 +78,6 @@ class Display:
 def describe(ranks: Ranks) -> str:
     if ranks.backend is None:
         return f"one process on {ranks.device}"
-    where = (
-        "CPU"
-        if ranks.device.type == "cpu"
-        else "a GPU each"
-        if ranks.backend == "nccl"
-        else "shared GPUs"
-    )
+    gpus = "a GPU each" if ranks.backend == "nccl" else "shared GPUs"
+    where = "CPU" if ranks.device.type == "cpu" else gpus
     return f"{ranks.size} rank{'s' * (ranks.size > 1)} over {ranks.backend} on {where}"
