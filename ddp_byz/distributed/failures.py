@@ -14,7 +14,7 @@ import torch.distributed as dist
 from ddp_byz.common.files import atomic_write
 from ddp_byz.errors import InputError, Stopped
 
-FAILED = "failed"  # the store has this key once a rank has told of a failure
+FAILED = "failed"  # the store has this key once a rank has failed
 GRACE_SECONDS = 20
 # torchrun ends its report with the earliest failure, by whole seconds, and dates a rank that it
 # finds dead to that moment. So a cause is dated a little earlier, and a consequence later.
@@ -51,14 +51,13 @@ def one_voice(store: dist.Store | None = None) -> Iterator[None]:
 def tell(message: str, store: dist.Store | None = None, is_cause: bool = False) -> None:
     """Report the first cause that any rank has posted in `store`, or else `message`."""
     speaks = True
-    with suppress(dist.DistError):  # the store's machine may be the one that is gone
-        if store and (is_cause or store.check(["cause"])):
-            message, is_cause = store.compare_set("cause", "", message).decode(), True
-        speaks = not store or store.add(f"told/{os.environ.get('GROUP_RANK')}/{is_cause}", 1) == 1
-    _report(message, is_cause, speaks)
-    with suppress(dist.DistError):
-        if store:
+    if store:
+        with suppress(dist.DistError):  # the store's machine may be the one that is gone
+            if is_cause or store.check(["cause"]):
+                message, is_cause = store.compare_set("cause", "", message).decode(), True
+            speaks = store.add(f"told/{os.environ.get('GROUP_RANK')}/{is_cause}", 1) == 1
             store.set(FAILED, "")
+    _report(message, is_cause, speaks)
 
 
 def _report(message: str, is_cause: bool, speaks: bool) -> None:

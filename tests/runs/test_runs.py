@@ -262,7 +262,7 @@ def test_damaged_metrics_are_reported_and_kept(damage, report, steps_kept, tmp_p
     path = tmp_path / "metrics.jsonl"
     left = damage(path.read_bytes()) if damage else b""
     path.write_bytes(left) if damage else path.unlink()
-    train(tmp_path, resume=True)
+    main(["--resume", "--out", str(tmp_path), "--steps", "12"])
     assert f"{path} {report}" in capsys.readouterr().err
     assert [line["step"] for line in metrics_in(tmp_path)] == [*steps_kept, *range(5, 13)]
     assert b"".join(copy.read_bytes() for copy in tmp_path.glob("*.damaged")) == left
@@ -309,9 +309,10 @@ def test_a_diverged_run_keeps_its_last_finite_state(four_ranks, ranks, settings,
     settings = settings | {"attack": "nan:start=30", "eval_every": 50}
     train(tmp_path / "finite", steps=30, **settings)
     if ranks == 1:
-        summary = train(tmp_path, steps=60, **settings)
+        main(toys.flags(out=tmp_path, steps=60, **settings))
     else:
-        summary = four_ranks(train_on_ranks, ranks, tmp_path, steps=60, **settings)[0]
+        four_ranks(train_on_ranks, ranks, tmp_path, steps=60, **settings)
+    summary = json.loads((tmp_path / "summary.json").read_text())
     assert (summary["status"], summary["steps"]) == ("diverged", 31)
     assert torch.equal(model_in(tmp_path), model_in(tmp_path / "finite"))
     every = settings["log_every"]
