@@ -16,12 +16,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from ddp_byz import InputError
 from ddp_byz.config.flags import parse_arguments
-from ddp_byz.distributed.ranks import Ranks
 from ddp_byz.errors import Stopped
-from ddp_byz.runs.display import Display
 from ddp_byz.runs.folder import claim_folder
 from ddp_byz.runs.loop import run
-from ddp_byz.runs.summary import Progress
 from ddp_byz.train import main
 from tests.runs.faults import MODEL, SCHEDULE, Killed, Overflowing, fault
 from tests.training import toys
@@ -418,15 +415,14 @@ def test_ranks_must_have_the_same_settings_and_data(four_ranks, on_rank_2, messa
 
 
 def test_the_attackers_share_that_is_shown_is_their_mean_pull(tmp_path, capsys):
-    progress = Progress()
-    for step, pull in enumerate([0.5, None, 0.75], start=1):
-        shares = {"byzantine_weight": 0.01, "byzantine_pull": pull} if pull else {}
-        progress.advance({"step": step} | shares, seconds=1, is_warm=True)
-    summary = progress.summary(False, Ranks(torch.device("cpu")))
-    assert (summary["byzantine_weight"], summary["byzantine_pull"]) == (0.01, 0.625)
-    Display(shown=True).conclude(summary, tmp_path)
+    """Clipping gives their long rows almost no weight, and yet most of the pull."""
+    main(toys.flags(out=tmp_path, gar="centered_clipping:tau=10", attack="sign_flip:scale=1000"))
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    pulls = [line["byzantine_pull"] for line in metrics_in(tmp_path)]
+    assert summary["byzantine_pull"] == pytest.approx(sum(pulls) / 12)
+    assert summary["byzantine_weight"] < 0.02 and summary["byzantine_pull"] > 0.5
     (line,) = (line for line in capsys.readouterr().out.splitlines() if "attackers' share" in line)
-    assert line.endswith("62.50%")
+    assert line.endswith(f"{summary['byzantine_pull']:.2%}")
 
 
 def test_a_finished_run_of_format_1_shows_no_weight_in_place_of_its_pull(tmp_path, capsys):
