@@ -95,9 +95,7 @@ class Storage:
 
     def geometry(self, stored: Stored) -> Geometry:
         if self.known_geometry is None or not self.known_geometry.covers(stored.ids):
-            self.known_geometry = Geometry(
-                stored.ids, lambda anchor: self.layout.sum(self.kernels.gram(stored.rows, anchor))
-            )
+            self.known_geometry = Geometry(stored.ids, stored.rows, self.kernels, self.layout.sum)
         return self.known_geometry
 
     def measure(self, stored: Stored) -> np.ndarray:

@@ -59,16 +59,7 @@ class Updates(Sums):
 
     def inner_products(self, about: int | None = None) -> np.ndarray:
         """All <x_i - c, x_j - c>, with c the origin or the row `about`."""
-        geometry = self._storage.geometry(self._stored)
-        products = geometry.products(self._stored.ids, self._mix, relative=about is not None)
-        if about is None:
-            return products
-        products = products - products[about]
-        products = products - products[:, about, None]
-        if self._mix is not None:  # copies of c lie on it, whatever their rounding
-            apart = (self._mix != self._mix[about]).any(axis=1)
-            products *= apart[:, None] & apart
-        return products
+        return self._storage.geometry(self._stored).products(self._stored.ids, self._mix, about)
 
     def norms(self) -> np.ndarray:
         if self._mix is None:

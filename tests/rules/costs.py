@@ -16,10 +16,16 @@ def passes(device_type="cpu"):
     backend, calls = kernels.backend(device_type), Counter()
 
     def counted(name, kernel):
-        return lambda *arguments: calls.update([name]) or kernel(*arguments)
+        def call(*arguments):
+            result = kernel(*arguments)
+            if result is not None or name != "distance_table":  # which may decline
+                calls.update([name])
+            return result
+
+        return call
 
     with pytest.MonkeyPatch.context() as patch:
-        for name in "gram", "measure", "combine", "order_mean", "moments":
+        for name in "gram", "distance_table", "measure", "combine", "order_mean", "moments":
             patch.setattr(backend, name, counted(name, getattr(backend, name)))
         yield calls
 
