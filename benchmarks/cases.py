@@ -27,6 +27,7 @@ SPECS = {
 }
 FORGE_NOTHING = ("none", "label_flip", "backdoor")
 ORDER_STATISTICS, KRUMS = ("median", "trimmed_mean"), ("krum", "multi_krum")
+ONE_PLAIN_PASS = ("mean", "ipm", "sign_flip", "mimic:target=0", "inf")  # here and in the peers
 MOST_SUBSETS = 500  # the peers try them one by one
 
 
@@ -85,18 +86,20 @@ def make_input(n: int, d: int, dtype: str, device: str) -> torch.Tensor:
 def least_speedup(case: Case, d: int, cuda: bool) -> float | None:
     """How many times faster than the fastest peer this should be."""
     name, n = case.name, case.n
+    if name in KRUMS and 32 <= n <= 1000:
+        return 3 if cuda else 5
     if n != 100 and (d < 1e6 or not (n == 11 or 32 <= n <= 64)):
         return None
-    if name == "mean":
+    if name in ONE_PLAIN_PASS:
         return 0.9  # level, to within the noise of a measurement
     if n == 100:
         return 2
     if name in ORDER_STATISTICS:
-        on_cuda, on_cpu = (25, 10) if n == 11 else (20, 4)
+        on_cuda, on_cpu = (25, 15) if n == 11 else (20, 8)
     elif name in KRUMS:
-        on_cuda, on_cpu = (6 if d >= 1e7 else 3, 8) if n == 11 else (3, 4)
+        on_cuda, on_cpu = 6 if d >= 1e7 else 3, 15
     elif name in ("bulyan", "norm") or "nnm" in name or "@" in name:
-        on_cuda, on_cpu = 20, 10
+        on_cuda, on_cpu = 20, 15
     else:
         on_cuda, on_cpu = 2, 2
     return on_cuda if cuda else on_cpu

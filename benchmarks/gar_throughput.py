@@ -1,13 +1,15 @@
 """Times every rule, chain and attack beside the fastest peer and `x.mean(0)`.
 
 "means" is our time over that of `x.mean(0)`. "passes" is the rows that our kernels read and write,
-over the n + 1 of a mean. "~" marks a peer's time that was scaled up from fewer columns.
+over the n + 1 of a mean. "~" marks a peer's time that was scaled up from fewer columns, which
+is an estimate; with --full-size, every peer that may be the fastest is timed on all of them.
 A result "differs" where the peer's definition does, and "drifts" where a peer meets ours only once
 it is given float64.
 """
 
 import argparse
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -29,7 +31,7 @@ from ddp_byz import kernels
 CNN, RESNET18 = 1_199_882, 11_689_512
 BUDGETS = {"cpu": Budget(0.12, 0.6), "cuda": Budget(0.015, 0.25)}
 SCALING_NAMES = ["trimmed_mean", "krum", "geometric_median:iterations=3,nu=0.1"]
-KERNELS = ("combine", "order_mean", "moments", "gram", "measure")
+KERNELS = ("combine", "order_mean", "moments", "distance_table", "gram", "measure")
 
 
 class Input(NamedTuple):
@@ -69,7 +71,8 @@ def suite(args: argparse.Namespace) -> dict[Input, list[str]]:
 
 def measure(args: argparse.Namespace) -> Iterator[Row]:
     plan, device = suite(args), args.device
-    budget = Budget(args.budget or BUDGETS[device].repeat, args.limit or BUDGETS[device].limit)
+    limit = math.inf if args.full_size else args.limit or BUDGETS[device].limit
+    budget = Budget(args.budget or BUDGETS[device].repeat, limit)
     for shape, names in plan.items():
         harness.release(device)
         free = (
@@ -106,13 +109,13 @@ def values_moved(call: Callable, given: Any, device: str) -> int:
     def counting(kernel: Callable) -> Callable:
         def counted(rows: kernels.Rows, *rest: Any) -> Any:
             nonlocal moved, depth
-            if not depth:  # one kernel may call another
+            depth += 1  # one kernel may call another
+            result = kernel(rows, *rest)
+            depth -= 1
+            if not depth and (rest or result is not None):  # `distance_table` may decline
                 mixes = [item for item in rest if isinstance(item, np.ndarray)]
                 read = mixes[0].any(axis=0).sum() if mixes else len(rows.addresses)
                 moved += int(read) * rows.width + sum(t.numel() for t in rest if torch.is_tensor(t))
-            depth += 1
-            result = kernel(rows, *rest)
-            depth -= 1
             return result
 
         return counted
@@ -124,11 +127,14 @@ def values_moved(call: Callable, given: Any, device: str) -> int:
     return moved
 
 
+def _scaled_mark(row: Row) -> str:
+    return "~" if row["best"] and row["best"]["columns"] < row["d"] else ""
+
+
 def peer_cell(row: Row) -> str:
     if not (best := row["best"]):
         return "all failed" if row["peers"] else ""
-    scaled = "~" if best["columns"] < row["d"] else ""
-    return f"{scaled}{milliseconds(best['seconds'])} {best['peer']} {best['kind']}"
+    return f"{_scaled_mark(row)}{milliseconds(best['seconds'])} {best['peer']} {best['kind']}"
 
 
 def result_cell(row: Row) -> str:
@@ -154,7 +160,7 @@ COLUMNS = {
     "passes": (6, lambda row: f"{row['passes']:.1f}"),
     "fastest peer, ms": (20, peer_cell),
     "result": (7, result_cell),
-    "speed-up": (8, lambda row: times(row["speedup"])),
+    "speed-up": (8, lambda row: _scaled_mark(row) + times(row["speedup"])),
     "target": (34, lambda row: harness.verdict(row["targets"])),
 }
 
@@ -168,6 +174,7 @@ def main() -> None:
     parser.add_argument("--names", nargs="+", help="only these rules and attacks")
     parser.add_argument("--budget", type=float, help="seconds for which a call is repeated")
     parser.add_argument("--limit", type=float, help="seconds that one call of a peer may take")
+    parser.add_argument("--full-size", action="store_true", help="no --limit, and so no scaling")
     args = parser.parse_args()
     if args.suite == "scaling":
         harness.report("gar_scaling", args, measure(args), COLUMNS, plots.scaling)

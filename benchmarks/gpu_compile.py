@@ -22,6 +22,7 @@ from ddp_byz.kernels.gpu.launching import Card, Launch
 CARDS = ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"]
 DTYPES = ["float32", "bfloat16", "float16", "float64"]
 ROWS = [3, 11, 20, 40, 130]  # between them, every shape of program
+SHARED_BYTES = 1 << 16  # the least that any of the cards gives a program
 MULTIPROCESSORS = 128  # of an RTX 4090
 
 
@@ -83,7 +84,7 @@ def main() -> None:
             for n in args.rows:
                 for call in calls_of_every_kernel(rows_of(torch.zeros(n, 5000, dtype=dtype))):
                     for launch in launches_of(call, card):
-                        assert compiled(launch, dtype, card).kernel
+                        assert compiled(launch, dtype, card).metadata.shared <= SHARED_BYTES
                         built.add((launch.program.__name__, dtype, launch.constants))
         names = ", ".join(sorted({name for name, *_ in built}))
         seconds = time.perf_counter() - began

@@ -69,7 +69,7 @@ def _screen(case: Case, peer: Peer, kind: str, x: torch.Tensor) -> Row:
 
 
 def _time(case: Case, peer: Peer, record: Row, x: torch.Tensor, budget: Budget) -> Row:
-    device, share = x.device.type, budget.limit / record["predicted"]
+    device, share = x.device.type, min(1, budget.limit / record["predicted"])
     part = first_columns(x, max(SCREENED_VALUES[device] // case.n, int(share * x.shape[1])))
     call, give = peer.make(), peer.giver(part, record["kind"])
     seconds, result = harness.timed(call, give(), device)
