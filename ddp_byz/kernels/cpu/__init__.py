@@ -11,8 +11,8 @@ import torch
 
 from ddp_byz.kernels import reference
 from ddp_byz.kernels.cpu import columns, products
-from ddp_byz.kernels.cpu.vectors import KINDS
-from ddp_byz.kernels.networks import order_networks
+from ddp_byz.kernels.cpu.vectors import BLOCK, KINDS
+from ddp_byz.kernels.networks import network
 from ddp_byz.kernels.rows import Rows, addresses_of, rows_of
 
 VALUES_PER_TASK = 1 << 20  # less is not worth waking a thread for
@@ -36,10 +36,17 @@ def order_mean(
         addresses, weights = rows.terms(mix)
         weights = weights.astype(working.dtype)
     n = len(addresses)
-    tables = working, addresses, weights, rows.addresses, *order_networks(n, count, statistic)
+    tables = working, addresses, weights, rows.addresses, _sorting_steps(n)
     wanted = count, statistic == "trimmed", statistic == "nearest"
     most = reference.most_missing(n, count, statistic)
     _by_columns(columns.order_mean, rows, n, *tables, *wanted, most, out.data_ptr())
+
+
+@cache
+def _sorting_steps(n: int) -> np.ndarray:
+    """Each block, paired with itself to be sorted; then a network whose swaps merge two blocks."""
+    blocks = np.arange(-(-n // BLOCK), dtype=np.int32)
+    return np.concatenate([np.stack([blocks, blocks], axis=1), network(len(blocks))])
 
 
 def moments(rows: Rows, out: torch.Tensor) -> None:

@@ -10,12 +10,15 @@ import numpy as np
 
 from ddp_byz.kernels.cpu.numba_private import compiled, inlined
 from ddp_byz.kernels.cpu.vectors import (
+    BLOCK,
+    REGISTER_BYTES,
     TILE,
     absolute,
     full_like,
     maximum,
     minimum,
     move,
+    network_in_registers,
     prefetch,
     read_tile,
     size_of,
@@ -25,10 +28,15 @@ from ddp_byz.kernels.cpu.vectors import (
     wide,
     write,
 )
+from ddp_byz.kernels.networks import network
 
 Array = np.ndarray
 PREFETCH_BYTES, LINE_BYTES = 512, 64
 COPIED_BYTES = 1 << 18  # of a row at a time, so that all its copies are read from the cache
+
+_sort_block = network_in_registers(network(BLOCK), range(BLOCK))
+# The network for 16 values ends with 25 swaps that merge its sorted even and odd wires.
+_merge_blocks = network_in_registers(network(16)[-25:], [k // 2 + k % 2 * 8 for k in range(16)])
 
 
 @inlined
@@ -106,10 +114,22 @@ def _at(tile: int, i: int, working: Any) -> Any:
 
 
 @inlined
-def _swap(tile: int, i: int, j: int, working: Any) -> None:
-    a, b = _at(tile, i, working), _at(tile, j, working)
-    write(tile, i * TILE, None, working, minimum(a, b))
-    write(tile, j * TILE, None, working, maximum(b, a))
+def _sort(tiles: int, steps: Array, lines: Array, offset: int, working: Any) -> None:
+    """Each step sorts a block or merges two, in registers, which saves most of the stores.
+
+    Meanwhile a later tile's `lines` are fetched, so that memory works while values are sorted.
+    """
+    size, k = TILE * size_of(working), 0
+    for step in range(len(steps)):
+        low, high = tiles + steps[step, 0] * BLOCK * size, tiles + steps[step, 1] * BLOCK * size
+        for at in range(0, size, REGISTER_BYTES):
+            for line in range(lines.shape[1]):
+                prefetch(lines[k, line] + offset)
+            k += 1
+            if low == high:
+                _sort_block(low + at, high + at, working)
+            else:
+                _merge_blocks(low + at, high + at, working)
 
 
 @inlined
@@ -146,13 +166,13 @@ def _sum_nearest(ranked: int, unsorted: int, n: int, count: int, median: Any, wo
 
 
 @compiled
-def _lines_ahead(rows: Array, per_row: int, fewest: int) -> Array:
-    """The addresses of a later tile's lines, repeated evenly if they are too few."""
-    lines = np.empty(max(fewest, len(rows) * per_row), np.int64)
+def _lines_ahead(rows: Array, per_row: int, turns: int) -> Array:
+    """The addresses of a later tile's lines, dealt evenly to so many turns, with repeats."""
+    lines = np.empty(-(-len(rows) * per_row // turns) * turns, np.int64)
     for k in range(len(lines)):
         row, line = divmod(k * len(rows) * per_row // len(lines), per_row)
         lines[k] = rows[row] + line * LINE_BYTES + 2 * PREFETCH_BYTES
-    return lines
+    return lines.reshape(turns, -1)
 
 
 @compiled
@@ -164,8 +184,7 @@ def order_mean(
     addresses: Array,
     weights: Any,
     sources: Array,
-    network: Array,
-    lower_network: Array,
+    steps: Array,
     count: int,
     trimmed: bool,
     nearest: bool,
@@ -173,23 +192,21 @@ def order_mean(
     out: int,
 ) -> None:
     n = len(addresses)
-    scratch = np.empty((2 * n + 1) * TILE)
+    scratch = np.empty((2 * n + BLOCK) * TILE)
     ranked = (np.int64(scratch.ctypes.data) + 63) // 64 * 64
-    unsorted = ranked + n * TILE * 8
-    # A later tile is fetched a line for each swap, so that memory works while values are sorted.
-    lines = _lines_ahead(sources, TILE * size_of(kind) // LINE_BYTES, len(network))
+    unsorted = ranked + (n + -n % BLOCK) * TILE * 8
+    for i in range(n, n + -n % BLOCK):  # these fill the last block, and stay last
+        write(ranked, i * TILE, None, working, full_like(read_tile(0, 0, 0, kind), np.inf))
+    turns = len(steps) * TILE * size_of(working) // REGISTER_BYTES
+    lines = _lines_ahead(sources, TILE * size_of(kind) // LINE_BYTES, turns)
     for column in range(start, stop, TILE):
-        for k in range(len(network), len(lines)):
-            prefetch(lines[k] + column * size_of(kind))
         if column + TILE <= stop:
             missing = _fill(column, None, kind, addresses, weights, ranked, working)
         else:
             missing = _fill(column, stop, kind, addresses, weights, ranked, working)
         for i in range(n if nearest else 0):
             write(unsorted, i * TILE, None, working, _at(ranked, i, working))
-        for k in range(len(network)):
-            prefetch(lines[k] + column * size_of(kind))
-            _swap(ranked, network[k, 0], network[k, 1], working)
+        _sort(ranked, steps, lines, column * size_of(kind), working)
         middle = 2 - n % 2 if nearest else count
         if total(missing) == 0:
             result = wide(_at(ranked, (n - middle) // 2, working))
@@ -197,8 +214,6 @@ def order_mean(
                 result = result + wide(_at(ranked, i, working))
             result = result * (1 / middle)
         else:
-            for k in range(len(lower_network)):
-                _swap(ranked, lower_network[k, 0], lower_network[k, 1], working)
             result = _middle_mean(ranked, n, middle, missing, trimmed, working)
         if nearest:
             median = full_like(missing, result)

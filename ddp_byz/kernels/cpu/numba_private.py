@@ -22,7 +22,10 @@ from ddp_byz.common.files import atomic_write
 _TRIPLE, _, _features = cpu_target.target_context.codegen().magic_tuple()
 FEATURES = {*_features.split(",")}  # of the processor that Numba compiles for, such as "+avx2"
 IS_X86 = _TRIPLE.startswith("x86")
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_FOLDER = Path(__file__).parent
+_SOURCES = b"".join(
+    map(Path.read_bytes, [*sorted(_FOLDER.glob("*.py")), _FOLDER / "../networks.py"])
+)
 
 # Helpers vanish into their callers, so they need no wrapper for calls from Python.
 _BARE: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}

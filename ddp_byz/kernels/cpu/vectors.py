@@ -5,7 +5,7 @@ address and a `kind`: a scalar whose type tells how the numbers there are stored
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,7 @@ _WIDEN = {types.int16: half_floats.from_float16, types.uint16: half_floats.from_
 _NARROW = {types.int16: half_floats.to_float16, types.uint16: half_floats.to_bfloat16}
 _BYTES = ir.IntType(8).as_pointer()
 TILE = 64  # columns in a vector of the per-column kernels
+BLOCK = 8  # tiles that are sorted in registers
 REGISTER_BYTES = 64 if "+avx512f" in FEATURES else 32
 USUAL, FLUSHING = 0x1F80, 0x9FC0  # x86's modes: subnormal floats are kept, or taken for zero
 
@@ -219,6 +220,39 @@ def four_totals(builder: Any, signature: Any, a: Any, b: Any, c: Any, d: Any) ->
     return sums
 
 
+def network_in_registers(pairs: np.ndarray, sources: Sequence[int]) -> Any:
+    """`apply(first, second, kind)`: a sorting network on a register's width of two blocks of tiles.
+
+    Tiles are counted through the first block and on through the second. Wire k is read from tile
+    `sources[k]`, and written to tile k.
+    """
+
+    @instruction(lambda *_: types.none)
+    def apply(builder: Any, signature: Any, first: Any, second: Any, _: Any) -> None:
+        kind = signature.args[2]
+
+        def place(tile: int) -> ir.Value:
+            block, column = (first, second)[tile // BLOCK], _I64(tile % BLOCK * TILE)
+            return _pointer(builder, block, column, kind, REGISTER_BYTES // _STORED[kind][1])
+
+        wires = [builder.load(place(tile), align=1) for tile in sources]
+        for i, j in pairs:
+            a, b = wires[i], wires[j]
+            wires[i], wires[j] = _minimum(builder, a, b), _maximum(builder, b, a)
+        for tile, wire in enumerate(wires):
+            builder.store(wire, place(tile), align=1)
+
+    return apply
+
+
+def _minimum(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered("<", a, b), a, b)
+
+
+def _maximum(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
 def _define(function: Any, emit: Callable[..., ir.Value], compares: bool = False) -> None:
     """Let `function(vector, vector or float)` work value by value."""
 
@@ -246,5 +280,5 @@ _define(operator.sub, lambda builder, a, b: builder.fsub(a, b))
 _define(operator.truediv, lambda builder, a, b: builder.fdiv(a, b))
 _define(operator.lt, lambda builder, a, b: builder.fcmp_ordered("<", a, b), compares=True)
 _define(operator.eq, lambda builder, a, b: builder.fcmp_ordered("==", a, b), compares=True)
-_define(minimum, lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
-_define(maximum, lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+_define(minimum, _minimum)
+_define(maximum, _maximum)
