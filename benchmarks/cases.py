@@ -29,6 +29,7 @@ FORGE_NOTHING = ("none", "label_flip", "backdoor")
 ORDER_STATISTICS, KRUMS = ("median", "trimmed_mean"), ("krum", "multi_krum")
 ONE_PLAIN_PASS = ("mean", "ipm", "sign_flip", "mimic:target=0", "inf")  # here and in the peers
 MOST_SUBSETS = 500  # the peers try them one by one
+KERNELS = ("combine", "order_mean", "moments", "distance_table", "gram", "measure")
 
 
 class Case(NamedTuple):

@@ -31,7 +31,6 @@ from ddp_byz import kernels
 CNN, RESNET18 = 1_199_882, 11_689_512
 BUDGETS = {"cpu": Budget(0.12, 0.6), "cuda": Budget(0.015, 0.25)}
 SCALING_NAMES = ["trimmed_mean", "krum", "geometric_median:iterations=3,nu=0.1"]
-KERNELS = ("combine", "order_mean", "moments", "distance_table", "gram", "measure")
 
 
 class Input(NamedTuple):
@@ -121,7 +120,7 @@ def values_moved(call: Callable, given: Any, device: str) -> int:
         return counted
 
     with ExitStack() as stack:
-        for name in KERNELS:
+        for name in cases.KERNELS:
             stack.enter_context(mock.patch.object(backend, name, counting(getattr(backend, name))))
         call(given)
     return moved
