@@ -85,10 +85,10 @@ def suits_float32(rows: Rows) -> bool:
     return rows.dtype != torch.float64 and rows.width >= FLOAT32_COLUMNS
 
 
-def fit_float32(norms: np.ndarray, distances: np.ndarray) -> bool:
-    """Whether these sums of squares stayed in float32's range. Only a distance may be zero."""
-    sums = np.concatenate([norms, distances[distances != 0]])
-    return not len(sums) or (sums.min() >= FLOAT32_LEAST and sums.max() < np.inf)
+def fit_float32(sums: np.ndarray, norms: np.ndarray) -> bool:
+    """Whether sums of squares stayed in float32's range. Any may be zero but the `norms`."""
+    in_range = np.count_nonzero((sums >= FLOAT32_LEAST) & (sums < np.inf))
+    return in_range == np.count_nonzero(sums) and np.count_nonzero(norms) == len(norms)
 
 
 def measure(rows: Rows) -> np.ndarray:

@@ -40,7 +40,10 @@ class Context:
 
     def next_step(self) -> "Context":
         """For trials between a caller's steps, which have only what the last one was told."""
-        return replace(self, step=self.step + 1)
+        later = object.__new__(Context)  # `replace` would take a fifth of a small call's time
+        vars(later).update(vars(self), step=self.step + 1)
+        vars(later).pop("model", None)
+        return later
 
     def without(self, places: np.ndarray) -> "Context":
         """The same step, as if these workers had not taken part."""

@@ -28,7 +28,7 @@ class DistanceTable:
         apart = errors.diagonal() > 0  # the other sums are exactly zero
         both = apart[:, None] & apart
         lengths = np.sqrt(np.maximum(-products.diagonal(), 0))
-        if (errors * both > MOST_GROWTH * lengths[:, None] * lengths).any():
+        if np.count_nonzero(errors * both > MOST_GROWTH * lengths[:, None] * lengths):
             return None
         return (products + products.T) * both / -2
 
@@ -37,7 +37,7 @@ class DistanceTable:
         sizes = np.abs(weights)
         squares = 0.0 - np.vecdot(weights.dot(self._halves), weights)
         errors = np.vecdot(sizes.dot(self._halves), sizes)
-        return None if (errors > MOST_GROWTH * squares).any() else squares
+        return None if np.count_nonzero(errors > MOST_GROWTH * squares) else squares
 
     def squared_distances(self, weights: np.ndarray) -> np.ndarray | None:
         if len(weights) > MOST_PAIRED:

@@ -63,7 +63,7 @@ class Geometry:
 
     def _take_table(self, table: np.ndarray) -> bool:
         self._mark_finite(~np.isnan(table.diagonal()), table)
-        if fit_float32(norms=table.diagonal()[self._finite], distances=table):
+        if fit_float32(table, norms=table.diagonal()[self._finite]):
             self._entries, self._distances = table, table.copy()
             self._distances.flat[:: len(table) + 1] = 0
         return self._entries is not None

@@ -132,7 +132,7 @@ def measure(rows: Rows) -> np.ndarray:
 
     if _prefers_float32(rows):
         found = summed_as(tl.float32)
-        if reference.fit_float32(norms=found[0], distances=found[2]):
+        if reference.fit_float32(found[::2], norms=found[0]):
             return found
     return summed_as(tl.float64)
 
