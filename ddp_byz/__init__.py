@@ -6,7 +6,7 @@ from ddp_byz.guard import Guard, register
 from ddp_byz.rules import PreAggregator, Rule, aggregate, make_rule
 from ddp_byz.updates import Updates
 
-__version__ = "0.1.1"
+__version__ = "0.2.0"
 __all__ = [
     "Attack",
     "Corruption",

@@ -36,7 +36,7 @@ grid:
     - caf
     - dnc
     - centered_clipping
-    - centered_clipping:tau=0.2  # the default is far above these updates' norms
+    - centered_clipping:tau=0.2
     - signguard
     - fltrust
     - foolsgold

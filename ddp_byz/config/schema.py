@@ -84,7 +84,9 @@ class Config:
     detector: str = _setting("vae", "what scores the cohorts")
     defense: str = _setting("belief", "what is done about flagged cohorts")
 
-    exchange: Literal["root", "sharded"] = _setting("root", "how updates travel between ranks")
+    exchange: Literal["auto", "root", "sharded"] = _setting(
+        "auto", "how updates travel between ranks; auto shards built-in parts over NCCL"
+    )
     device: Literal["auto", "cpu", "cuda"] = _setting("auto", "auto takes GPUs if there are any")
     precision: Literal["fp32", "bf16"] = _setting("fp32", "of the forward and backward pass")
     seed: Natural = _setting(0, "keys every random draw")

@@ -5,8 +5,10 @@ import torch
 from ddp_byz import tasks
 from ddp_byz.attacks import Adversary, make_attack
 from ddp_byz.cohorts import CohortSizes, Defense, make_defense
-from ddp_byz.common import seeds
+from ddp_byz.common import seeds, specs
 from ddp_byz.config.schema import Config
+from ddp_byz.distributed.exchanges import EdgeExchange, Exchange, exchange_class
+from ddp_byz.distributed.ranks import Ranks
 from ddp_byz.errors import InputError
 from ddp_byz.rules import Pipeline, make_rule
 from ddp_byz.tasks.classification import Task
@@ -18,6 +20,21 @@ def task_of(config: Config, device: torch.device) -> Task:
     return Task(data, config.model, seed, device, in_bf16=config.precision == "bf16")
 
 
+def exchange_of(config: Config, ranks: Ranks) -> type[Exchange]:
+    """Between GPUs, whole rows take longer to move than to compute, so there `auto` shards them.
+
+    It does not for a user's own rule or attack, which may not be written for shards.
+    """
+    if config.mode == "hierarchical":
+        return EdgeExchange
+    if config.exchange != "auto":
+        return exchange_class(config.exchange, ranks)
+    parts = map(specs.parse, [*specs.split_chain(config.gar), config.attack])
+    is_built_in = not any("." in part.name for part in parts)
+    has_own_gpu = ranks.backend == "nccl" and ranks.device.type == "cuda"
+    return exchange_class("sharded" if is_built_in and has_own_gpu else "root", ranks)
+
+
 def opponents_of(config: Config) -> tuple[Pipeline, Adversary | None, Defense | None]:
     """The rule, the attack if anyone attacks, and in hierarchical mode the defence."""
     rule = known_rule = make_rule(config.gar, config.f, seed=config.seed)
@@ -26,7 +43,7 @@ def opponents_of(config: Config) -> tuple[Pipeline, Adversary | None, Defense | 
     if config.mode == "flat":
         rule.check(config.workers)
     else:
-        if config.exchange != "root":
+        if config.exchange == "sharded":
             raise InputError("In hierarchical mode the edges are the exchange: drop --exchange.")
         sizes = CohortSizes.parse(config.cohort_size, config.workers)
         rule.check(max(1, round(config.cohort_fraction * (config.workers // sizes.high))), f=0)

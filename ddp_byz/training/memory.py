@@ -14,10 +14,15 @@ MODEL_ROWS = 5  # the weights, the result, a gradient and the optimiser's state
 
 
 def check_memory(
-    config: Config, ranks: Ranks, placement: Placement, row: torch.Tensor, rule: Pipeline
+    config: Config,
+    ranks: Ranks,
+    placement: Placement,
+    row: torch.Tensor,
+    rule: Pipeline,
+    is_sharded: bool,
 ) -> None:
     """Count the rows that each rank holds at its peak, which is as it saves a checkpoint."""
-    n, is_sharded = config.workers, config.exchange == "sharded" and ranks.size > 1
+    n = config.workers
     state = rule.state_rows(n) if config.mode == "flat" else 0
 
     def rows_on(rank: int) -> int:

@@ -1,5 +1,6 @@
 """The model under DDP, with the same hook that `register` gives users' models."""
 
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -27,7 +28,10 @@ class Replica:
         decisions = []
         self._hook.when_whole = lambda: decisions.append(decide())
         self.ddp.zero_grad()
-        loss.backward()
+        with warnings.catch_warnings():
+            # DDP also warns of the stride of a dimension of size 1, which means nothing.
+            warnings.filterwarnings("ignore", "Grad strides do not match")
+            loss.backward()
         # DDP waits for every parameter. Another worker may have used those that this one did not.
         if unused := [p for p in self.parameters if p.grad is None]:
             torch.autograd.backward(unused, [torch.zeros_like(p) for p in unused])

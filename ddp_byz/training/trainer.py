@@ -14,14 +14,14 @@ from ddp_byz.common.stopwatch import Stopwatch
 from ddp_byz.config.schema import Config
 from ddp_byz.distributed.aggregator import Aggregator
 from ddp_byz.distributed.decision import Decision, Submission
-from ddp_byz.distributed.exchanges import EdgeExchange, exchange_class
+from ddp_byz.distributed.exchanges import ShardedExchange
 from ddp_byz.distributed.placement import place
 from ddp_byz.distributed.ranks import Ranks
 from ddp_byz.rules.context import NO_ONE, Context
 from ddp_byz.rules.ledger import Ledger
 from ddp_byz.tasks.classification import Task
 from ddp_byz.training import attack_state
-from ddp_byz.training.assembly import opponents_of, task_of
+from ddp_byz.training.assembly import exchange_of, opponents_of, task_of
 from ddp_byz.training.batches import Poisoning
 from ddp_byz.training.diagnostics import Metrics, diagnose
 from ddp_byz.training.evaluation import evaluate
@@ -68,12 +68,12 @@ class Trainer:
         all_compute = defense is not None or self.adversary is None or self.adversary.needs_own
         self._idle = NO_ONE if all_compute else places
         placement = place(config.workers, config.attackers, all_compute, ranks.size)
-        check_memory(config, ranks, placement, task.weights, rule)
+        kind = exchange_of(config, ranks)
+        check_memory(config, ranks, placement, task.weights, rule, kind is ShardedExchange)
 
         self.stopwatch, self.detector = Stopwatch(task.device), None
         if defense and defense.needs_detector:
             self.detector = make_detector(config.detector, task.model_without_gradients())
-        kind = EdgeExchange if defense else exchange_class(config.exchange, ranks)
         self.exchange = exchange = kind(
             ranks, placement, task.layout, torch.float32, self.stopwatch
         )

@@ -67,6 +67,6 @@ def test_the_cnns_tricks_leave_its_logits_as_they_are(run):
     assert [row.get("disagreements") for row in rows] == [None] * 5
 
 
-@pytest.mark.parametrize("name", ["ddp_overhead", "ddp_steps", "startup"])
+@pytest.mark.parametrize("name", ["ddp_overhead", "ddp_steps", "startup", "traffic"])
 def test_benchmarks_that_start_ranks_can_be_imported(load, name):
     assert load(name).measure

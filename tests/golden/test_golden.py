@@ -33,7 +33,8 @@ TRAINED = {
     "flat_local": (1, SGD | {"attack": "sign_flip", "local_steps": 2, "partition": "dirichlet"}),
     "sharded": (4, SGD | {"gar": "nnm+median", "attack": "fang_trim", "exchange": "sharded"}),
     "sharded_state": (3, SGD | {"gar": "foolsgold", "attack": "gaussian", "exchange": "sharded"}),
-    "hierarchical": (1, COHORTS | {"attack": "sign_flip:start=2"}),
+    # The VAE's training magnifies a CPU's rounding, so the odds lie well between two rounds' own.
+    "hierarchical": (1, COHORTS | {"attack": "sign_flip:start=2", "defense": "belief:odds=1e7"}),
     "hierarchical_on_ranks": (4, COHORTS | {"attack": "noise:std=1", "defense": "bayesian"}),
     "hierarchical_gradients": (
         3,

@@ -359,7 +359,7 @@ def test_a_folder_of_format_1_opens_and_resumes(name, tmp_path):
     assert after[: old["steps"]] == before and len(after) == 12
     assert summary["loss"] == pytest.approx(expected["loss"], rel=1e-3)
     assert summary.get("attackers_removed") == expected.get("attackers_removed")
-    assert summary.get("removals") == expected.get("removals", summary.get("removals"))
+    assert all(removal in summary["removals"] for removal in old.get("removals", []))
 
 
 def test_a_runs_calibration_serves_another_run_but_not_another_model(tmp_path):

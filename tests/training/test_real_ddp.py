@@ -1,5 +1,7 @@
 """Under torchrun the trainer's model is the user's own, in DDP, and the hook makes the step."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,8 @@ from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
 import ddp_byz
-from ddp_byz.training.assembly import task_of
+from ddp_byz.distributed.exchanges import EdgeExchange, RootExchange, ShardedExchange
+from ddp_byz.training.assembly import exchange_of, task_of
 from ddp_byz.training.worker_data import WorkerData
 from tests.training import toys
 
@@ -64,3 +67,20 @@ def test_a_real_backward_pass_goes_through_the_hook(four_ranks, model):
         four_ranks(with_a_fault_in_backward, "mean", model) == [pytest.approx(1e6 / 11, 0.02)] * 4
     )
     assert max(four_ranks(with_a_fault_in_backward, "median", model)) < 10
+
+
+@pytest.mark.parametrize(
+    ("backend", "device", "settings", "kind"),
+    [
+        ("nccl", "cuda", {"gar": "nnm+krum", "attack": "seesaw:noise=0.1"}, ShardedExchange),
+        ("nccl", "cuda", {"exchange": "root"}, RootExchange),
+        ("nccl", "cuda", {"gar": "mine.rule"}, RootExchange),
+        ("nccl", "cuda", {"attack": "mine.attack"}, RootExchange),
+        ("nccl", "cuda", {"mode": "hierarchical"}, EdgeExchange),
+        ("gloo", "cuda", {}, RootExchange),
+        ("gloo", "cpu", {}, RootExchange),
+    ],
+)
+def test_rows_are_sharded_by_default_between_gpus_alone(backend, device, settings, kind):
+    ranks = SimpleNamespace(backend=backend, device=torch.device(device), size=4)
+    assert exchange_of(toys.config(**settings), ranks) is kind
