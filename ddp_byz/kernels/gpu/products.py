@@ -12,6 +12,13 @@ RUN, RUNS = tl.constexpr(16), tl.constexpr(8)
 
 
 @triton.jit
+def _corner(table, n, square):
+    """The first two rows that a square pairs. The table lists them after the addresses."""
+    corner = pointer(table + 8 * n, tl.int32) + 2 * square
+    return tl.load(corner), tl.load(corner + 1)
+
+
+@triton.jit
 def _add_square(sums, a, b, is_norm):
     a = a.to(tl.float32)
     difference = a - tl.where(is_norm, a * 0.0, b.to(tl.float32))  # NaN for an infinity's norm
@@ -30,20 +37,21 @@ def distance_table(
 ):
     """Squares of 4 x 4 pairs of rows. A thread keeps the sixteen sums of one square.
 
-    The axes are a square's rows, its columns, the squares, and the rows' columns. The table lists
-    each square's corner after the addresses. Squares that share rows meet them in the cache.
+    The last axis is the threads: BLOCK for each square, on neighbouring columns. Squares that share
+    rows meet them in the cache.
     """
     share, shares = tl.program_id(1), tl.num_programs(1)
-    square = tl.program_id(0) * SQUARES + tl.arange(0, SQUARES)[None, None, :, None]
-    corner = pointer(table + 8 * n, tl.int32) + 2 * square
-    top, left = tl.load(corner), tl.load(corner + 1)
-    down, across = tl.arange(0, 4)[:, None, None, None], tl.arange(0, 4)[None, :, None, None]
-    i, j, is_norm = top + down, left + across, (down == across) & (top == left)
-    step = tl.arange(0, BLOCK)[None, None, None, :]
-    a = pointer(tl.load(pointer(table, tl.int64) + tl.minimum(i, n - 1)), KIND) + step
-    b = pointer(tl.load(pointer(table, tl.int64) + tl.minimum(j, n - 1)), KIND) + step
-    zeros, runs = tl.zeros([4, 4, SQUARES, BLOCK], tl.float32), tl.cdiv(d, RUN * BLOCK).to(tl.int32)
-    total = tl.zeros([4, 4, SQUARES, 1], tl.float64)
+    thread = tl.arange(0, SQUARES * BLOCK)[None, None, :]
+    top, left = _corner(table, n, tl.program_id(0) * SQUARES + thread // BLOCK)
+    down, across = tl.arange(0, 4)[:, None, None], tl.arange(0, 4)[None, :, None]
+    addresses, step = pointer(table, tl.int64), thread % BLOCK
+    a = pointer(tl.load(addresses + tl.minimum(top + down, n - 1)), KIND) + step
+    b = pointer(tl.load(addresses + tl.minimum(left + across, n - 1)), KIND) + step
+    # Untold, Triton 3.6 gives neighbouring threads different rows, and shuffles them at each step.
+    a, b = tl.max_contiguous(a, [1, 1, BLOCK]), tl.max_contiguous(b, [1, 1, BLOCK])
+    is_norm, runs = (down == across) & (top == left), tl.cdiv(d, RUN * BLOCK).to(tl.int32)
+    zeros = tl.zeros([4, 4, SQUARES * BLOCK], tl.float32)
+    total = tl.zeros([4, 4, SQUARES], tl.float64)
     for first in range(share, runs, shares * RUNS):
         of_runs = zeros
         for run in range(first, tl.minimum(first + shares * RUNS, runs), shares):
@@ -59,7 +67,9 @@ def distance_table(
                     last_a = tl.load(a + start + k, inside, 0.0)
                     sums = _add_square(sums, last_a, tl.load(b + start + k, inside, 0.0), is_norm)
             of_runs += sums
-        total += tl.sum(of_runs, 3, keep_dims=True).to(tl.float64)
+        total += tl.sum(of_runs.reshape(4, 4, SQUARES, BLOCK), 3).to(tl.float64)
+    top, left = _corner(table, n, tl.program_id(0) * SQUARES + tl.arange(0, SQUARES)[None, None, :])
+    i, j = top + down, left + across
     partial = pointer(out, tl.float64) + share.to(tl.int64) * n * n
     tl.store(partial + i * n + j, total, mask=(i <= j) & (j < n))
     tl.store(partial + j * n + i, total, mask=(i < j) & (j < n))
