@@ -54,7 +54,7 @@ def compiled(launch: Launch, dtype: torch.dtype, card: str) -> Any:
     names = [p.name for p in parameters if p.is_constexpr]
     values = dict(zip(names, (launching.KINDS[dtype], *launch.constants), strict=True))
     source = triton.compiler.ASTSource(launch.program, types, values)
-    return triton.compile(source, target_of(card), {"num_warps": launch.warps})
+    return triton.compile(source, target_of(card), {"num_warps": launch.warps} | launching.OPTIONS)
 
 
 def calls_of_every_kernel(rows: Rows) -> Iterator[Callable[[], Any]]:

@@ -77,7 +77,7 @@ KERNELS = {
         lambda rows, n: gpu.distance_table(rows),
         0,
         lambda n, launch: 8 * launch.grid[0] * launch.constants[0],
-        gpu.products.RUNS.value,
+        gpu.reductions.RUNS.value,
     ),
     "gram (float64)": Kernel(lambda rows, n: gpu.gram(rows, None), 0, _gram_loads),
     "measure": Kernel(lambda rows, n: gpu.measure(rows), 0, lambda n, _: 2 * n),

@@ -35,14 +35,3 @@ def network(n: int, window: range | None = None) -> np.ndarray:
                 needed.append((i, j))
         pairs = needed[::-1]
     return np.array(pairs, dtype=np.int32).reshape(-1, 2)
-
-
-def order_networks(n: int, count: int, statistic: str) -> tuple[np.ndarray, np.ndarray]:
-    """The network for `order_mean`, and the one that must follow it where values are missing.
-
-    Missing values are sorted last, which moves the middle of the others down among lower ranks.
-    """
-    if statistic == "nearest":
-        return network(n), network(1)
-    trim = (n - count) // 2
-    return network(n, range(trim, n - trim)), network(trim + count * (statistic == "median"))

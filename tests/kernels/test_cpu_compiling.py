@@ -13,7 +13,7 @@ import numpy as np, torch
 from ddp_byz.kernels import cpu, rows_of
 for dtype in torch.float32, torch.float64:
     print(cpu.measure(rows_of(torch.full((1, 4), 3, dtype=dtype)))[0, 0])
-print(sum(cpu.products.measure.stats.cache_hits.values()))
+print(sum(cpu.reductions.measure.stats.cache_hits.values()))
 """
 EVERY_FLOAT16 = """
 import numpy as np, torch

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from ddp_byz.kernels import reference
-from ddp_byz.kernels.cpu import columns, products
-from ddp_byz.kernels.cpu.vectors import BLOCK, KINDS
+from ddp_byz.kernels.cpu import columns, reductions
+from ddp_byz.kernels.cpu.vectors import BLOCK_ROWS, KINDS
 from ddp_byz.kernels.networks import network
 from ddp_byz.kernels.rows import Rows, addresses_of, rows_of
 
@@ -45,7 +45,7 @@ def order_mean(
 @cache
 def _sorting_steps(n: int) -> np.ndarray:
     """Each block, paired with itself to be sorted; then a network whose swaps merge two blocks."""
-    blocks = np.arange(-(-n // BLOCK), dtype=np.int32)
+    blocks = np.arange(-(-n // BLOCK_ROWS), dtype=np.int32)
     return np.concatenate([np.stack([blocks, blocks], axis=1), network(len(blocks))])
 
 
@@ -68,11 +68,11 @@ def _pair_sums(rows: Rows, summed: torch.dtype, anchor: int | None) -> np.ndarra
     padded = rows.addresses.take(np.arange(n + -n % 4), mode="clip")
     arguments = _working(rows), KINDS[summed], padded, anchor
     most = (1 << 22) // n**2  # each task holds n x n sums of its own
-    return _sum(_by_columns(products.pair_sums, rows, n, *arguments, most=most))[:n, :n]
+    return _sum(_by_columns(reductions.pair_sums, rows, n, *arguments, most=most))[:n, :n]
 
 
 def measure(rows: Rows) -> np.ndarray:
-    return _sum(_by_columns(products.measure, rows, len(rows.addresses), rows.addresses))
+    return _sum(_by_columns(reductions.measure, rows, len(rows.addresses), rows.addresses))
 
 
 def fill(value: float, out: torch.Tensor) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ddp_byz.kernels.cpu.numba_private import compiled, inlined
 from ddp_byz.kernels.cpu.vectors import (
-    BLOCK,
+    BLOCK_ROWS,
     REGISTER_BYTES,
     TILE,
     absolute,
@@ -34,7 +34,7 @@ Array = np.ndarray
 PREFETCH_BYTES, LINE_BYTES = 512, 64
 COPIED_BYTES = 1 << 18  # of a row at a time, so that all its copies are read from the cache
 
-_sort_block = network_in_registers(network(BLOCK), range(BLOCK))
+_sort_block = network_in_registers(network(BLOCK_ROWS), range(BLOCK_ROWS))
 # The network for 16 values ends with 25 swaps that merge its sorted even and odd wires.
 _merge_blocks = network_in_registers(network(16)[-25:], [k // 2 + k % 2 * 8 for k in range(16)])
 
@@ -119,9 +119,9 @@ def _sort(tiles: int, steps: Array, lines: Array, offset: int, working: Any) -> 
 
     Meanwhile a later tile's `lines` are fetched, so that memory works while values are sorted.
     """
-    size, k = TILE * size_of(working), 0
+    size, block, k = TILE * size_of(working), BLOCK_ROWS * TILE * size_of(working), 0
     for step in range(len(steps)):
-        low, high = tiles + steps[step, 0] * BLOCK * size, tiles + steps[step, 1] * BLOCK * size
+        low, high = tiles + steps[step, 0] * block, tiles + steps[step, 1] * block
         for at in range(0, size, REGISTER_BYTES):
             for line in range(lines.shape[1]):
                 prefetch(lines[k, line] + offset)
@@ -192,10 +192,10 @@ def order_mean(
     out: int,
 ) -> None:
     n = len(addresses)
-    scratch = np.empty((2 * n + BLOCK) * TILE)
+    scratch = np.empty((2 * n + BLOCK_ROWS) * TILE)
     ranked = (np.int64(scratch.ctypes.data) + 63) // 64 * 64
-    unsorted = ranked + (n + -n % BLOCK) * TILE * 8
-    for i in range(n, n + -n % BLOCK):  # these fill the last block, and stay last
+    unsorted = ranked + (n + -n % BLOCK_ROWS) * TILE * 8
+    for i in range(n, n + -n % BLOCK_ROWS):  # these fill the last block, and stay last
         write(ranked, i * TILE, None, working, full_like(read_tile(0, 0, 0, kind), np.inf))
     turns = len(steps) * TILE * size_of(working) // REGISTER_BYTES
     lines = _lines_ahead(sources, TILE * size_of(kind) // LINE_BYTES, turns)

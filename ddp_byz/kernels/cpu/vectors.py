@@ -36,7 +36,7 @@ _WIDEN = {types.int16: half_floats.from_float16, types.uint16: half_floats.from_
 _NARROW = {types.int16: half_floats.to_float16, types.uint16: half_floats.to_bfloat16}
 _BYTES = ir.IntType(8).as_pointer()
 TILE = 64  # columns in a vector of the per-column kernels
-BLOCK = 8  # tiles that are sorted in registers
+BLOCK_ROWS = 8  # tiles that are sorted in registers
 REGISTER_BYTES = 64 if "+avx512f" in FEATURES else 32
 USUAL, FLUSHING = 0x1F80, 0x9FC0  # x86's modes: subnormal floats are kept, or taken for zero
 
@@ -232,7 +232,7 @@ def network_in_registers(pairs: np.ndarray, sources: Sequence[int]) -> Any:
         kind = signature.args[2]
 
         def place(tile: int) -> ir.Value:
-            block, column = (first, second)[tile // BLOCK], _I64(tile % BLOCK * TILE)
+            block, column = (first, second)[tile // BLOCK_ROWS], _I64(tile % BLOCK_ROWS * TILE)
             return _pointer(builder, block, column, kind, REGISTER_BYTES // _STORED[kind][1])
 
         wires = [builder.load(place(tile), align=1) for tile in sources]

@@ -8,9 +8,9 @@ import torch
 import triton.language as tl
 
 from ddp_byz.kernels import reference
-from ddp_byz.kernels.gpu import columns, launching, products
+from ddp_byz.kernels.gpu import columns, launching, reductions
 from ddp_byz.kernels.gpu.launching import Launch, or_plain_torch
-from ddp_byz.kernels.networks import order_networks
+from ddp_byz.kernels.networks import network
 from ddp_byz.kernels.rows import Rows
 
 NETWORK_ROWS = 128  # a thread has 255 registers
@@ -44,7 +44,8 @@ def order_mean(
         program, warps = columns.order_mean_by_network, 4
         registers = n * (1 + (statistic == "nearest")) * (1 + (rows.dtype == torch.float64))
         block = 512 if registers <= 32 else 256 if registers <= 64 else 128
-        constants = n, count, statistic, most, layout, *_wires(n, count, statistic), block
+        networks = _spelled_networks(n, count, statistic)
+        constants = n, count, statistic, most, layout, *networks, block
     else:
         program, warps, height = columns.order_mean_by_selection, 8, 1 << (n - 1).bit_length()
         block, arguments = 8192 // height, (*arguments, n, count, most)
@@ -68,9 +69,17 @@ def _mixing(
 
 
 @cache
-def _wires(n: int, count: int, statistic: str) -> list[str]:
-    """The networks as text, which Python hashes only once."""
-    return ["".join(map(chr, pairs.ravel())) for pairs in order_networks(n, count, statistic)]
+def _spelled_networks(n: int, count: int, statistic: str) -> list[str]:
+    """The network for `order_mean`, and the one that must follow it where values are missing.
+
+    Missing values are sorted last, which moves the middle of the others down among lower ranks.
+    Each is spelled as text, which Python hashes only once.
+    """
+    trim = (n - count) // 2
+    both = network(n, range(trim, n - trim)), network(trim + count * (statistic == "median"))
+    if statistic == "nearest":
+        both = network(n), network(1)
+    return ["".join(map(chr, pairs.ravel())) for pairs in both]
 
 
 @or_plain_torch
@@ -93,7 +102,7 @@ def gram(rows: Rows, anchor: int | None) -> np.ndarray:
     shares = min(card.warps * (1 + (n > 32)) // (tiles * warps), rows.width // (4 * block))
     constants = anchor is not None, tiles == 1, not card.is_amd, side, block
     grid, table = (tiles, max(1, shares)), (rows.addresses,)
-    return _sums(Launch(products.gram, grid, warps, table, (anchor or 0,), constants), rows, n)
+    return _sums(Launch(reductions.gram, grid, warps, table, (anchor or 0,), constants), rows, n)
 
 
 @or_plain_torch
@@ -107,9 +116,10 @@ def distance_table(rows: Rows) -> np.ndarray | None:
     block = 32 * warps // squares
     # Many groups need several waves of programs, or the last wave would leave the card half idle.
     programs = launching.card_of(rows.device).warps // warps * (4 if n > 64 else 1)
-    shares = min(programs // groups, rows.width // (products.RUN.value * block))
+    shares = min(programs // groups, rows.width // (reductions.RUN.value * block))
     grid, table = (groups, max(1, shares)), (rows.addresses, corners)
-    return _sums(Launch(products.distance_table, grid, warps, table, (), (squares, block)), rows, n)
+    launch = Launch(reductions.distance_table, grid, warps, table, (), (squares, block))
+    return _sums(launch, rows, n)
 
 
 @cache
@@ -128,7 +138,8 @@ def measure(rows: Rows) -> np.ndarray:
     grid = n, max(1, min(launching.card_of(rows.device).warps // n, rows.width // 4096))
 
     def summed_as(kind: Any) -> np.ndarray:
-        return _sums(Launch(products.measure, grid, 4, (rows.addresses,), (), (kind, 128)), rows, 3)
+        launch = Launch(reductions.measure, grid, 4, (rows.addresses,), (), (kind, 128))
+        return _sums(launch, rows, 3)
 
     if _prefers_float32(rows):
         found = summed_as(tl.float32)

@@ -47,31 +47,31 @@ def combine(
 
 
 @constexpr_function
-def _low(wires, swap):
-    return ord(wires[2 * swap])
+def _low(network, swap):
+    return ord(network[2 * swap])
 
 
 @constexpr_function
-def _high(wires, swap):
-    return ord(wires[2 * swap + 1])
+def _high(network, swap):
+    return ord(network[2 * swap + 1])
 
 
 @constexpr_function
-def _swaps(wires):
-    return len(wires) // 2
+def _swap_count(network):
+    return len(network) // 2
 
 
 @triton.jit
-def _sort(values, WIRES: tl.constexpr):
-    """`WIRES` spells the pairs of a network."""
-    for k in tl.static_range(_swaps(WIRES)):
-        a, b = values[_low(WIRES, k)], values[_high(WIRES, k)]
+def _sort(values, NETWORK: tl.constexpr):
+    """`NETWORK` spells the pairs of a network."""
+    for k in tl.static_range(_swap_count(NETWORK)):
+        a, b = values[_low(NETWORK, k)], values[_high(NETWORK, k)]
         values = (
-            values[: _low(WIRES, k)]
+            values[: _low(NETWORK, k)]
             + (tl.minimum(a, b),)
-            + values[_low(WIRES, k) + 1 : _high(WIRES, k)]
+            + values[_low(NETWORK, k) + 1 : _high(NETWORK, k)]
             + (tl.maximum(a, b),)
-            + values[_high(WIRES, k) + 1 :]
+            + values[_high(NETWORK, k) + 1 :]
         )
     return values
 
@@ -147,8 +147,8 @@ def order_mean_by_network(
     STATISTIC: tl.constexpr,
     MOST_MISSING: tl.constexpr,
     MIX: tl.constexpr,
-    WIRES: tl.constexpr,
-    LOWER_WIRES: tl.constexpr,
+    NETWORK: tl.constexpr,
+    LOWER_NETWORK: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     """Each thread sorts whole columns in its registers."""
@@ -167,7 +167,7 @@ def order_mean_by_network(
         finite = tl.abs(values[i]) < INF
         unsorted = unsorted + (tl.where(finite, values[i], INF),)
         missing += tl.where(finite, 0, 1)
-    ranked = _sort(unsorted, WIRES)
+    ranked = _sort(unsorted, NETWORK)
     MIDDLE: tl.constexpr = COUNT if STATISTIC == "trimmed" else 2 - N % 2
     if tl.max(missing) == 0:
         mean = ranked[(N - MIDDLE) // 2].to(tl.float64)
@@ -175,7 +175,7 @@ def order_mean_by_network(
             mean += ranked[i].to(tl.float64)
         mean *= 1.0 / tl.full([], MIDDLE, tl.float64)
     else:
-        lower, kept = _sort(ranked, LOWER_WIRES), _kept(N, COUNT, missing, STATISTIC)
+        lower, kept = _sort(ranked, LOWER_NETWORK), _kept(N, COUNT, missing, STATISTIC)
         mean = tl.zeros([BLOCK], tl.float64)
         for i in tl.static_range((N + MIDDLE) // 2):
             mean += tl.where(tl.abs(2 * i + 1 - N + missing) < kept, lower[i], 0.0).to(tl.float64)

@@ -19,6 +19,7 @@ KINDS = {
     torch.float16: tl.float16,
     torch.bfloat16: tl.bfloat16,
 }
+OPTIONS = {"enable_fp_fusion": True}  # multiply and add as one, which Triton 3.10 will not assume
 
 _compiled: dict[tuple[Any, ...], Any] = {}
 _failures: list[str] = []
@@ -87,7 +88,7 @@ def start(launch: Launch, rows: Rows) -> None:
         if (kernel := _compiled.get(key)) is not None:
             return relaunch(kernel, grid, values, stream)
         try:
-            _compiled[key] = program[grid](*values, num_warps=warps)
+            _compiled[key] = program[grid](*values, num_warps=warps, **OPTIONS)
         except Exception as error:  # Triton has no one class for these
             raise CannotBuild(f"{type(error).__name__}: {error}") from error
 

@@ -31,7 +31,7 @@ def block_of(index, BLOCK: tl.constexpr):
 def read(table, entry, columns, mask, KIND: tl.constexpr):
     """Columns of the row that an entry of the table names, in float32 or wider."""
     row = pointer(tl.load(pointer(table, tl.int64) + entry), KIND)
-    values = tl.load(row + columns, mask=mask, other=0.0)
+    values = tl.load(row + columns, mask != 0, 0.0)  # Triton 3.9's interpreter widens some masks
     return values if tl.float64 == KIND else values.to(tl.float32)
 
 
