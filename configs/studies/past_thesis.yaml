@@ -17,6 +17,19 @@ grid:
     seed: &seeds [0, 1, 2, 3, 4]
   - {partition: iid, attack: "sign_flip:of=delta", seed: *seeds}
 
+  # The honest mean reversed, at every strength.
+  - attack: [ipm, "ipm:epsilon=8", "ipm:epsilon=64", "ipm:epsilon=1000", optimal_ipm, "ipm:start=40", none]
+    seed: *seeds
+
+  # What gets through.
+  - attack:
+      - sign_flip:of=delta,start=50
+      - label_flip:start=70
+      - mimic
+      - backdoor:trigger=center,share=0.05
+    seed: [0, 1, 2]
+  - {attack: "ipm:epsilon=8", defense: scoring, seed: [0, 1, 2]}
+
   # Another model, and other data.
   - {model: cnn, precision: bf16, workers: 12, byzantine: 4, cohort_size: 2, steps: 30,
      attack: sign_flip, device: auto}
