@@ -15,6 +15,7 @@ class DataFacts(NamedTuple):
     classes: int
     lowest: float  # the darkest and the brightest value of an input
     highest: float
+    inputs: torch.Tensor = torch.empty(0)  # the training set's, to read only
 
 
 class AttackBase(Part):

@@ -67,7 +67,8 @@ class Task:
 
     @cached_property
     def facts(self) -> DataFacts:
-        return DataFacts(self.classes, *(end.item() for end in self.train.inputs.aminmax()))
+        lowest, highest = self.train.inputs.aminmax()
+        return DataFacts(self.classes, lowest.item(), highest.item(), self.train.inputs)
 
     def _check_fit(self, model: str) -> None:
         unfit = f"The model {model} does not fit the dataset."

@@ -7,6 +7,7 @@ from numpy.linalg import norm
 
 from ddp_byz import Updates, make_attack, make_rule
 from ddp_byz.attacks.base import DataFacts
+from ddp_byz.errors import InputError
 from ddp_byz.rules.context import Context
 from tests import definitions
 from tests.rules.contract import CHAINS, assert_close, expected, sample, tolerated
@@ -245,6 +246,24 @@ def test_backdoor_stamps_a_share_of_the_batch():
     assert labels.tolist() == [0, 2, 3, 4]
     assert torch.equal(inputs, right)
     assert_close(forged("backdoor:boost=5", own=OWN), 5 * OWN, 1e-15)
+
+
+def test_the_spectrum_trigger_has_half_the_deviation_of_each_middle_direction():
+    data = np.random.default_rng(0).normal(size=(900, 400)) * np.geomspace(9, 1, 400) + 5
+    facts = FACTS._replace(inputs=torch.tensor(data).view(-1, 1, 20, 20))
+    variances, directions = (x[..., ::-1] for x in np.linalg.eigh(np.cov(data.T, bias=True)))
+    right = np.where((np.arange(400) >= 20) & (np.arange(400) < 330), variances**0.5 / 2, 0)
+    patterns = []
+    for seed in 0, 0, 1:
+        attack = make_attack("backdoor:trigger=spectrum,share=0.1", 1, seed=seed).attack
+        inputs, labels = attack.poison(facts.inputs[:10].clone(), torch.ones(10), facts)
+        added = (inputs - facts.inputs[:10]).flatten(1).numpy()
+        assert labels.tolist() == [0] + [1] * 9 and not added[1:].any()
+        np.testing.assert_allclose(abs(added[0] @ directions), right, atol=1e-8)
+        patterns.append(added[0].tolist())
+    assert patterns[0] == patterns[1] != patterns[2]
+    with pytest.raises(InputError, match="over 21 images"):
+        attack.stamp(inputs, facts._replace(inputs=facts.inputs[:21]))
 
 
 @pytest.mark.parametrize("spec", ["mimic", "mimic:target=5", "norm", "fang_krum", "optimal_alie"])
