@@ -76,9 +76,10 @@ def _cast(builder: Any, value: ir.Value, to: ir.VectorType) -> ir.Value:
 
 
 def _pointer(builder: Any, address: Any, column: Any, kind: types.Type, length: int) -> ir.Value:
-    element, size = _STORED[kind]
-    address = builder.add(address, builder.mul(column, _I64(size)))
-    return builder.inttoptr(address, ir.VectorType(element, length).as_pointer())
+    element = _STORED[kind][0]
+    # Indexing, unlike adding to the address, lets a loop over many rows share one index.
+    first = builder.gep(builder.inttoptr(address, element.as_pointer()), [column])
+    return builder.bitcast(first, ir.VectorType(element, length).as_pointer())
 
 
 def _before(builder: Any, column: ir.Value, stop: ir.Value, length: int) -> ir.Value:
