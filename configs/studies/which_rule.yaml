@@ -34,8 +34,8 @@ grid:
     - mda
     - smea
     - caf
-    - dnc
-    - centered_clipping
+    - dnc:coordinates=10000
+    - centered_clipping:tau=10
     - centered_clipping:tau=0.2
     - signguard
     - fltrust
@@ -47,7 +47,7 @@ grid:
     - arc+nnm+trimmed_mean
     - arc+caf
     - arc+smea
-    - arc+dnc
+    - arc+dnc:coordinates=10000
   attack:
     - none
     - norm

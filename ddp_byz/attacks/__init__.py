@@ -4,7 +4,7 @@ import inspect
 from functools import lru_cache, partial
 from typing import Any
 
-from ddp_byz.attacks import corruptions, fang, mimic, poisoning, seesaw, statistical
+from ddp_byz.attacks import corruptions, fang, mimic, nudges, poisoning, seesaw, statistical
 from ddp_byz.attacks.adversary import Adversary, Timing
 from ddp_byz.attacks.base import Attack, AttackBase, Corruption
 from ddp_byz.common import specs
@@ -34,6 +34,9 @@ ATTACKS: dict[str, type[AttackBase]] = {
     "fang_krum": fang.FangKrum,
     "fang_trim": fang.FangTrim,
     "mimic": mimic.Mimic,
+    "nudge": nudges.Nudge,
+    "patient": nudges.Patient,
+    "absent": corruptions.Absent,
     "sign_flip": corruptions.SignFlip,
     "noise": corruptions.Noise,
     "gaussian": corruptions.Gaussian,

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ddp_byz.attacks.base import Attack, AttackBase, Corruption
+from ddp_byz.attacks.corruptions import Absent
 from ddp_byz.attacks.trials import KnownRule
 from ddp_byz.common import seeds
 from ddp_byz.common.ranges import Natural, Range
@@ -39,8 +40,8 @@ class Adversary:
         self.is_omniscient = isinstance(attack, Attack)
         self.searches_rule = isinstance(attack, Attack) and attack.searches_rule
         self.poisons = isinstance(attack, Corruption) and type(attack).poison != Corruption.poison
-        reads_own = isinstance(attack, Corruption) and attack.reads_own
-        self.needs_own = reads_own or timing != Timing()
+        self.sends_nothing = isinstance(attack, Absent)
+        self.needs_own = attack.reads_own or timing != Timing()
 
     def __repr__(self) -> str:
         return f"make_attack({self.spec!r}, f={self.f})"
@@ -65,23 +66,21 @@ class Adversary:
         attackers = np.arange(len(updates), n)
         acting = self.acting(attackers, self.context)
         told = self.rule.context if self.rule else None
-        if len(acting) == self.f > 0:
-            seen = updates if self.is_omniscient else self._own(updates, own)
-            sent = self.make(seen, attackers, self.context, told)
-        else:
-            sent = self._own(updates, own)
-            if len(acting):
-                sent = sent.stored()
-                acts = np.isin(attackers, acting)
-                others = updates.stack(sent[~acts]).sent_by(np.setdiff1d(np.arange(n), acting))
-                seen = others if self.is_omniscient else sent[acts]
-                made = self.make(seen, acting, self.context, told)
-                sent = sent.stack(made)[np.where(acts, self.f + acts.cumsum() - 1, range(self.f))]
+        sent, acts = self._own(updates, own), np.isin(attackers, acting)
+        if self.sends_nothing:
+            sent = sent[~acts]
+        elif len(acting) == self.f > 0:
+            sent = self.make(updates, sent, attackers, self.context, told)
+        elif len(acting):
+            sent = sent.stored()
+            others = updates.stack(sent[~acts]).sent_by(np.setdiff1d(np.arange(n), acting))
+            made = self.make(others, sent[acts], acting, self.context, told)
+            sent = sent.stack(made)[np.where(acts, self.f + acts.cumsum() - 1, range(self.f))]
         self.context = self.context.next_step()
-        return user_format.restore(sent.local(), self.f)
+        return user_format.restore(sent.local(), len(sent))
 
     def _own(self, honest: Updates, own: Any) -> Updates:
-        if own is None or not self.f:
+        if own is None or not self.f or not self.needs_own:
             return (honest.mean() if self.needs_own else honest.zeros()).repeat(self.f)
         rows, _ = as_updates(own)
         if (shape := (len(rows), rows.d)) != (self.f, honest.d):
@@ -98,17 +97,33 @@ class Adversary:
         draws = np.array([seeds.derive(seed, "acting", worker, step) for worker in attackers])
         return attackers[draws / 2**63 < self.timing.probability]
 
+    def taking_part(self, attacking: np.ndarray, context: Context) -> Context:
+        """A step's context, without any attackers who stay away."""
+        if not (self.sends_nothing and len(attacking)):
+            return context
+        return replace(context.without(attacking), missing=context.missing + len(attacking))
+
     def make(
-        self, seen: Updates, attackers: np.ndarray, context: Context, told: Context | None = None
+        self,
+        honest: Updates | None,
+        own: Updates | None,
+        attackers: np.ndarray,
+        context: Context,
+        told: Context | None = None,
     ) -> Updates:
-        """The attackers' rows: from the honest rows if it is omniscient, else from their own.
+        """The attackers' rows, from the honest rows and their own, as far as it reads them.
 
         `told` is the context of the rule in trials, if it is not the attack's own.
         """
         attack, f = self.attack, len(attackers)
-        attack.attackers = attackers
-        attack.rule = KnownRule(self.rule, told or context, seen, attackers) if self.rule else None
+        seen = honest if self.is_omniscient else own
+        assert seen is not None
+        attack.attackers, attack.rule = attackers, None
         attack.begin(seen, context)
+        if self.rule:
+            attack.rule = KnownRule(self.rule, told or context, seen, attackers)
+        if isinstance(attack, Attack) and own is not None and attack.reads_own:
+            attack.own = own.stored()
         try:
             if isinstance(attack, Attack):
                 rows = as_rows(attack.forge(seen, f), seen, attack)
@@ -118,7 +133,7 @@ class Adversary:
             attack.keep_state([rows, *attack.rows_in_state()])
         except NonFinite:  # training has diverged
             rows = seen.full(torch.nan)
-        attack.rule = None  # it holds the step's rows
+        vars(attack).update(rule=None, own=None)  # they hold the step's rows
         if len(rows) not in (1, f):
             raise InputError(f"{self.spec} returned {len(rows)} rows; it must return 1 or {f}.")
         return rows if len(rows) == f else rows.repeat(f)

@@ -21,6 +21,7 @@ class DataFacts(NamedTuple):
 class AttackBase(Part):
     rule: KnownRule | None  # the defence, which attackers know
     attackers: np.ndarray  # the workers whose rows are being made
+    reads_own: ClassVar[bool]  # whether it needs their honest updates; if not, they compute none
 
     def check(self, n: int, f: int) -> None:
         """Raise BoundError unless f of n workers can attack this way."""
@@ -35,6 +36,8 @@ class Attack(AttackBase):
     """Omniscient: `forge(honest, f)` returns f rows, or one that all attackers send."""
 
     searches_rule: ClassVar[bool] = False  # whether it calls `self.rule.trial`
+    reads_own = False
+    own: Updates  # with `reads_own`, the rows that the attackers would have sent
 
     def forge(self, honest: Updates, f: int) -> Updates:
         raise NotImplementedError(f"{type(self).__name__} must define forge(honest, f).")
@@ -43,7 +46,7 @@ class Attack(AttackBase):
 class Corruption(AttackBase):
     """Each attacker spoils its own data, its own update, or both."""
 
-    reads_own: ClassVar[bool] = True  # if not, attackers need compute nothing
+    reads_own = True
 
     def poison(
         self, inputs: torch.Tensor, labels: torch.Tensor, facts: DataFacts

@@ -56,6 +56,12 @@ class Gaussian(Corruption):
         return noise if self.std == 1 else self.std * noise
 
 
+class Absent(Corruption):
+    """Nothing: its row is left out, and f falls with it. No defence can do better than this."""
+
+    reads_own = False
+
+
 class NaN(Corruption):
     """NaN in every coordinate."""
 

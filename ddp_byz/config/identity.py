@@ -24,6 +24,7 @@ BASELINE: dict[str, Any] = {
     **{"batch_size": 64, "epochs": 10, "steps": None, "momentum": 0.0, "local_steps": None},
     **{"cohort_size": "4", "cohort_fraction": 1.0, "detector": "vae", "defense": "belief"},
     **{"precision": "fp32", "seed": 0, "log_every": 25, "eval_every": None},
+    **{"audit": 0, "removed": "replace"},
 }
 LIBRARIES = sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()
 

@@ -77,6 +77,12 @@ class Config:
     momentum: Fraction = _setting(0.0, "worker momentum: each sends m = b * m + (1 - b) * update")
     local_steps: Count | None = _setting(None, "train this many steps locally, and send the change")
 
+    audit: Natural = _setting(0, "updates, or cohorts, that the server computes again in each step")
+    removed: Literal["replace", "leave"] = _setting(
+        "replace",
+        "whether a removed worker's place and data go to an honest newcomer, or stay empty",
+    )
+
     cohort_size: str = _setting("4", "clients in a cohort; 2-6 draws each size at random")
     cohort_fraction: Annotated[float, Range(above=0, at_most=1)] = _setting(
         1.0, "the share of cohorts that is selected each round"

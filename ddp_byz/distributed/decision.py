@@ -1,13 +1,14 @@
 """What goes into the aggregator's step, and what comes out."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 
 from ddp_byz.cohorts import Round, Verdict
-from ddp_byz.rules.context import NO_ONE
+from ddp_byz.rules.context import NO_ONE, Context
 from ddp_byz.updates import Updates
 
 
@@ -19,6 +20,21 @@ class Submission:
     # The simulation's secrets, which only the attack is told. Both are places, on any rank.
     attacking: np.ndarray = field(default_factory=NO_ONE.copy)
     idle: np.ndarray = field(default_factory=NO_ONE.copy)  # attackers who computed nothing
+
+
+class Audit(NamedTuple):
+    """Who was audited in a step, by place."""
+
+    passed: np.ndarray
+    convicted: dict[int, str]  # each with the evidence
+
+
+class Auditing(Protocol):
+    def examine(self, rows: Updates | None, context: Context, accused: list[int]) -> Audit: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +49,9 @@ class Decision:
     removed: Sequence[tuple[int, str]] = ()  # places, each with the evidence against its worker
 
     # Only on the ranks that ran the rule.
-    updates: Updates | None = None  # the rows that it was given
+    kept: np.ndarray  # for each row that arrived, whether the rule was given it
+    updates: Updates | None = None  # those rows
+    left_out: dict[int, str] | None = None  # by place, with the reason, if the rule gives reasons
     row: Updates | None = None  # the result, as a sum of them where it is one
     round: Round | None = None  # in hierarchical mode, what the server saw
     verdict: Verdict | None = None  # and what it made of that

@@ -159,6 +159,7 @@ class Guard:
             aggregator.exchange.rows.div_(scale)
         buffers = [getattr(module, name).data for module, name in self._buffer_homes]
         attacking = adversary.acting(self._attackers, context) if adversary else NO_ONE
+        context = adversary.taking_part(attacking, context) if adversary else context
         submission = Submission(buffers=[buffer[None] for buffer in buffers], attacking=attacking)
         decision = aggregator.step(submission, context)
         if scale != 1:

@@ -19,8 +19,9 @@ from ddp_byz.rules import (
     spectral,
     subsets,
     trust,
+    witness,
 )
-from ddp_byz.rules.base import PreAggregator, Rule, Stage
+from ddp_byz.rules.base import PreAggregator, Rule, Ruling, Stage
 from ddp_byz.rules.context import Context
 from ddp_byz.rules.layerwise import Layerwise
 from ddp_byz.rules.part import build
@@ -32,6 +33,7 @@ __all__ = [
     "Pipeline",
     "PreAggregator",
     "Rule",
+    "Ruling",
     "aggregate",
     "make_rule",
 ]
@@ -60,6 +62,7 @@ RULES: dict[str, type[Rule]] = {
     "signguard": signguard.SignGuard,
     "fltrust": trust.FLTrust,
     "foolsgold": trust.FoolsGold,
+    "witness": witness.Witness,
 }
 PRE_AGGREGATORS: dict[str, type[Stage]] = {
     "nnm": pre_aggregators.NNM,

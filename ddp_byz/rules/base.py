@@ -1,6 +1,6 @@
 """What a rule is, and the few helpers that many of them share."""
 
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -9,6 +9,13 @@ from ddp_byz.rules.part import Part
 from ddp_byz.updates import Updates
 
 TINY = float(np.finfo(float).tiny)
+
+
+class Ruling(NamedTuple):
+    """What a rule may return in place of its row, to say whom it left out and why."""
+
+    row: Updates
+    left_out: dict[int, str]  # by the index of the row
 
 
 class Stage(Part):
@@ -33,7 +40,7 @@ class Stage(Part):
         """How many rows of d numbers `state` holds, for the trainer's check of its memory."""
         return 0
 
-    def aggregate(self, updates: Updates, f: int) -> Updates:
+    def aggregate(self, updates: Updates, f: int) -> Updates | Ruling:
         raise NotImplementedError(f"{type(self).__name__} must define aggregate(updates, f).")
 
 

@@ -1,8 +1,10 @@
 """What rules, attacks and defences know of a step, besides its updates."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import compress
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,6 +33,8 @@ class Context:
     ids: np.ndarray = field(default_factory=NO_ONE.copy)  # the id in each place
     present: np.ndarray = field(default_factory=NO_ONE.copy)  # places, rising
     cohorts: Sequence[np.ndarray] = ()  # the places in each cohort, in hierarchical mode
+    missing: int = 0  # workers who were due and sent nothing, each of whom counts against f
+    acquitted: np.ndarray = field(default_factory=NO_ONE.copy)  # ids that passed this step's audit
 
     @cached_property
     def model(self) -> torch.Tensor | None:
@@ -44,6 +48,20 @@ class Context:
         vars(later).update(vars(self), step=self.step + 1)
         vars(later).pop("model", None)
         return later
+
+    def places_in(self, rows: np.ndarray) -> np.ndarray:
+        """The workers behind those of the server's rows that a mask picks."""
+        if not self.cohorts:
+            return self.present[rows]
+        return np.concatenate([NO_ONE, *compress(self.cohorts, rows)])
+
+    def rows_with(self, places: Any, quantifier: Callable[[np.ndarray], Any]) -> np.ndarray:
+        """For each of the server's rows, whether `np.any` or `np.all` of its workers are these."""
+        is_one = np.zeros(len(self.ids), dtype=bool)
+        is_one[places] = True
+        if not self.cohorts:
+            return is_one[self.present]
+        return np.array([quantifier(is_one[cohort]) for cohort in self.cohorts])
 
     def without(self, places: np.ndarray) -> "Context":
         """The same step, as if these workers had not taken part."""

@@ -10,7 +10,7 @@ import torch
 
 from ddp_byz.common import specs
 from ddp_byz.errors import BoundError, InputError
-from ddp_byz.rules.base import Rule, Stage, lowest
+from ddp_byz.rules.base import Rule, Ruling, Stage, lowest
 from ddp_byz.rules.context import Context
 from ddp_byz.rules.counts import capped, read_counts
 from ddp_byz.rules.earlier_defaults import FORMAT_1_DEFAULTS, as_in_format_1
@@ -29,6 +29,13 @@ class Proposal(NamedTuple):
 
     row: Updates
     overwhelmed: bool = False  # too many rows were not finite, and the row is NaN
+    left_out: dict[int, str] | None = None  # by lasting id, if the rule says whom and why
+
+
+class CallDecision(NamedTuple):
+    """What a rule made of its last call."""
+
+    rejected: dict[Any, str]  # by key or index, with the reason, from a rule that gives reasons
 
 
 class Pipeline:
@@ -41,7 +48,7 @@ class Pipeline:
         self.depends_on_scale = any(stage.depends_on_scale for stage in stages)
         self.needs_reference = stages[-1].needs_reference
         self._ids: dict[str, int] = {}  # for the keys of the mappings that it was called on
-        self._turn = threading.Lock()
+        self._turn, self.decision = threading.Lock(), CallDecision({})
         if f is None and self.uses_f:
             raise InputError(f"{spec} needs f, the number of rows that may be forged: pass f=...")
 
@@ -90,6 +97,11 @@ class Pipeline:
             proposal = self.propose(updates, context)
             self.keep_state(proposal, values := proposal.row.local())
             self.context = context.next_step()
+            keys = {self._ids[str(key)]: key for key in x} if isinstance(x, Mapping) else {}
+            left_out = (proposal.left_out or {}).items()
+            self.decision = CallDecision(
+                {keys.get(worker, worker): why for worker, why in left_out}
+            )
         return user_format.restore(values)
 
     def _ids_of(self, keys: Mapping[Any, Any]) -> np.ndarray:
@@ -101,7 +113,8 @@ class Pipeline:
     def _counted(self, updates: Updates, counts: np.ndarray) -> tuple[Updates, np.ndarray]:
         """The rows that have samples, and their counts by id."""
         names = {specs.parse(stage).name for stage in specs.split_chain(self.spec)}
-        may_read = "mean" in names or any("." in name for name in names)
+        averages = bool(names & {"mean", "witness"})
+        may_read = averages or any("." in name for name in names)
         if not may_read and np.ptp(counts[counts > 0]):
             raise InputError(
                 f"{self.spec} gives every row the same say, and cannot use unequal counts. Leave "
@@ -110,7 +123,7 @@ class Pipeline:
         defends = names - {"mean", "bucketing", "layerwise"}
         assert updates.workers is not None
         by_id = np.zeros(updates.workers.max() + 1)
-        by_id[updates.workers] = capped(counts) if "mean" in names and defends else counts
+        by_id[updates.workers] = capped(counts) if averages and defends else counts
         return updates[counts > 0], by_id
 
     def check(self, n: int, f: int | None = None) -> None:
@@ -130,9 +143,12 @@ class Pipeline:
     def state_rows(self, n: int) -> int:
         return sum(stage.state_rows(n) for stage in self.stages)
 
-    def largest_f(self, n: int) -> int | None:
-        """The most forged rows, up to f, that the rule can take among n; None if n is too few."""
-        for f in range(min(self.f or 0, n), -1, -1):
+    def largest_f(self, n: int, gone: int = 0) -> int | None:
+        """The most forged rows that it can take among n, up to f less those that are `gone`.
+
+        None if n is too few even with no forged row.
+        """
+        for f in range(min(max((self.f or 0) - gone, 0), n), -1, -1):
             try:
                 self.check(n, f)
             except BoundError:
@@ -145,7 +161,7 @@ class Pipeline:
 
         Rows that prove not to be finite are dropped, each counting against f.
         """
-        f = (self.f or 0) if f is None else f
+        f, given, result = (self.f or 0) if f is None else f, updates, None
         for stage in self.stages:
             spare = f if self.uses_f else max(f, (len(updates) - 1) // 2)
             while True:
@@ -153,7 +169,9 @@ class Pipeline:
                 try:
                     keep = _without_giants(updates, spare) if stage.drops_giants else None
                     if keep is None:
-                        updates = _checked_rows(stage.aggregate(updates, f), updates, stage)
+                        result, seen = stage.aggregate(updates, f), updates
+                        rows = result.row if isinstance(result, Ruling) else result
+                        updates = _checked_rows(rows, updates, stage)
                         break
                 except NonFinite as error:
                     keep = np.flatnonzero(~updates.spoilt_by(error))
@@ -161,6 +179,8 @@ class Pipeline:
                 if not 0 < dropped <= spare or not len(keep):
                     return Proposal(updates.full(torch.nan), overwhelmed=True)
                 updates, f, spare = updates[keep], max(0, f - dropped), spare - dropped
+        if isinstance(result, Ruling):
+            return Proposal(updates, left_out=_by_id(result.left_out, seen, given))
         return Proposal(updates)
 
     def _context_of(self, stage: Stage, context: Context) -> Context:
@@ -216,6 +236,17 @@ def _checked_rows(result: Any, updates: Updates, stage: Stage) -> Updates:
         why = "a rule returns" if isinstance(stage, Rule) else "its rows_after(n) is"
         raise InputError(f"{type(stage).__name__} returned {len(rows)} rows, but {why} {promised}.")
     return rows
+
+
+def _by_id(reasons: dict[int, str], seen: Updates, given: Updates) -> dict[int, str]:
+    """The last stage's reasons for each member of a row, and for those whose rows it never saw."""
+    if (members := seen.members) is None or (everyone := given.members) is None:
+        return {}
+    by_id = {int(worker): why for row, why in reasons.items() for worker in members[row]}
+    if len(members) < len(everyone):
+        dropped = np.setdiff1d(np.concatenate(everyone), np.concatenate(members))
+        by_id |= dict.fromkeys(dropped.tolist(), "its update is not finite")
+    return by_id
 
 
 def _without_giants(updates: Updates, spare: int) -> np.ndarray | None:

@@ -25,6 +25,14 @@ def rejected_rows(updates: Updates, result: Updates, values: torch.Tensor) -> np
     return rejected
 
 
+def lengths_of(rows: Updates) -> np.ndarray:
+    """Their norms, with an enormous one for a row that is not finite."""
+    try:
+        return rows.norms()
+    except NonFinite:
+        return np.minimum(distances_from(rows.zeros(), rows), 1e150)
+
+
 def distances_from(point: Updates, updates: Updates) -> np.ndarray:
     """Infinite for rows that are not finite; zero for the others, if the point is not."""
     try:

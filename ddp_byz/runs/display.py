@@ -41,6 +41,7 @@ class Display:
         defence = f"{config.gar} (f = {config.f})"
         if config.mode == "hierarchical":
             defence = f"cohorts of {config.cohort_size}, {config.defense} and {config.gar}"
+        defence += f", with {config.audit} audited in each step" if config.audit else ""
         self.say(
             f"{config.model} on {config.dataset} for {steps} steps: {config.workers} workers, "
             f"{attack}, against {defence}; {describe(ranks)}; in {folder}"
@@ -59,6 +60,8 @@ class Display:
         self._bar.update(self._task, completed=done, description=text)
 
     def conclude(self, summary: dict[str, Any], folder: Path) -> None:
+        for worker in summary.get("left_out", []):
+            self.say("left out worker {worker} in {steps} steps: {evidence}".format(**worker))
         for removal in summary.get("removals", []):
             who = "attacker" if removal["attacker"] else "HONEST client"
             self.say("round {round}: removed {0} {client}: {evidence}".format(who, **removal))

@@ -149,7 +149,7 @@ class TrainingLoop:
                 stops = self.ranks.any(should_stop()) and not is_last
                 saves = is_last or stops or step % config.checkpoint_every == 0 or step in also_save
                 diverged = (logged or saves) and not trainer.is_finite()
-                if logged or diverged:
+                if logged or diverged or trainer.last_step.decision.removed:
                     metrics |= {"loss": trainer.loss(), "seconds": trainer.stopwatch.seconds}
                     # One batch's loss may overflow in a sound model, so the test set decides.
                     if not diverged and (evaluates or not math.isfinite(metrics["loss"])):

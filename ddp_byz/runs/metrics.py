@@ -20,6 +20,8 @@ from torch.utils.tensorboard.summary import text
 from ddp_byz.common.files import atomic_write
 from ddp_byz.errors import writing
 
+EVIDENCE = ("left_out", "removed")  # metrics that give workers, each with a reason in words
+
 
 def plain(value: Any) -> Any:
     """As valid JSON can hold it: numbers that are not finite become None."""
@@ -66,6 +68,10 @@ class MetricsLog:
         for tag, number in _scalars(metrics):
             numbers.value.add(tag=tag, simple_value=number)
         self._board.add_summary(numbers, metrics["step"])
+        for name in EVIDENCE:
+            lines = [f"    worker {place}: {why}" for place, why in metrics.get(name, {}).items()]
+            if lines:
+                self._board.add_summary(text(f"{name}/evidence", "\n".join(lines)), metrics["step"])
 
     def secure(self) -> int:
         """Put every line on the disk, and return their length for the checkpoint."""
@@ -105,7 +111,9 @@ def _step_of(line: bytes) -> float:
 
 def _scalars(metrics: dict[str, Any]) -> Iterator[tuple[str, float]]:
     for name, value in metrics.items():
-        if isinstance(value, dict | list):
+        if name in EVIDENCE:
+            yield f"{name}/count", len(value)
+        elif isinstance(value, dict | list):
             entries = value.items() if isinstance(value, dict) else enumerate(value)
             yield from ((f"{name}/{key}", entry) for key, entry in entries if entry is not None)
         elif value is not None and name != "step":

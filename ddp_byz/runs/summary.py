@@ -29,6 +29,7 @@ class Progress:
     metrics_bytes: int = 0  # the length of metrics.jsonl at this step
     latest: dict[str, float] = field(default_factory=dict)  # the last loss and scores
     sums: dict[str, tuple[float, int]] = field(default_factory=dict)  # a total and its count
+    left_out: dict[int, tuple[int, str]] = field(default_factory=dict)  # steps, and the last reason
 
     def advance(self, metrics: dict[str, Any], seconds: float, is_warm: bool) -> None:
         """Count a step. The first after a start also compiles, so its time is kept apart."""
@@ -38,6 +39,10 @@ class Progress:
         if is_warm:
             values |= {f"phase/{name}": part for name, part in metrics.get("seconds", {}).items()}
         values |= {name: metrics[name] for name in AVERAGED if metrics.get(name) is not None}
+        for place, reason in metrics.get("left_out", {}).items():
+            self.left_out[place] = self.left_out.get(place, (0, ""))[0] + 1, reason
+        if "left_out" in metrics:
+            values["steps_with_anyone_out"] = bool(metrics["left_out"])
         for name, value in values.items():
             total, count = self.sums.get(name, (0.0, 0))
             self.sums[name] = total + value, count + 1
@@ -45,6 +50,15 @@ class Progress:
     def mean(self, name: str) -> float | None:
         total, count = self.sums.get(name, (0.0, 0))
         return total / count if count else None
+
+    def _left_out(self) -> Summary:
+        if (share := self.mean("steps_with_anyone_out")) is None:
+            return {}
+        workers = [
+            {"worker": place, "steps": steps, "evidence": reason}
+            for place, (steps, reason) in sorted(self.left_out.items())
+        ]
+        return {"steps_with_anyone_out": share, "left_out": workers}
 
     def summary(self, diverged: bool, ranks: Ranks) -> Summary:
         phases = (name for name in self.sums if name.startswith("phase/"))
@@ -54,6 +68,7 @@ class Progress:
             "steps": self.step,
             **({"accuracy": 0.0, "loss": None} if diverged else self.latest),
             **{name: self.mean(name) for name in AVERAGED},
+            **self._left_out(),
             "seconds_per_step": self.mean("seconds") or self.mean("first_seconds"),
             "phase_seconds": {name.removeprefix("phase/"): self.mean(name) for name in phases},
             "versions": {

@@ -19,6 +19,7 @@ ROUNDS = 100
 # None of these may shape a calibration, so runs that differ only in them share one.
 CLEAN = {"attack": "none", "byzantine": 0, "tolerate": None, "gar": "mean", "defense": "none"}
 CLEAN |= {"steps": ROUNDS, "epochs": 1, "schedule": "constant", "log_every": 1, "eval_every": None}
+CLEAN |= {"audit": 0, "removed": "replace"}
 # The package's code that shapes one.
 SOURCES = ("cohorts/detectors/*.py", "cohorts/shuffle.py", "tasks/*.py", "training/*.py")
 

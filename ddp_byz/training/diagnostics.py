@@ -1,5 +1,6 @@
 """How a decision compares with the truth. Only the testbed knows who attacked."""
 
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,11 @@ from ddp_byz.cohorts import Verdict
 from ddp_byz.distributed.decision import Decision
 from ddp_byz.distributed.exchanges import Exchange
 from ddp_byz.rules.context import Context
-from ddp_byz.rules.rejections import distances_from
+from ddp_byz.rules.rejections import lengths_of
 from ddp_byz.updates import Updates
 from ddp_byz.updates.geometry import NonFinite
 
 Metrics = dict[str, Any]
-LONGEST = 1e150  # stands for the length of a row that is not finite
 
 
 def diagnose(
@@ -28,13 +28,19 @@ def diagnose(
         return {}
 
     metrics: Metrics = {}
-    weights, is_tainted = decision.weights, is_attacker
+    weights = decision.weights
     if decision.verdict is not None:
         is_tainted = np.array([is_attacker[cohort].any() for cohort in context.cohorts])
         metrics = _judgement(decision.verdict, is_tainted)
-        is_tainted, weights = is_tainted[decision.verdict.keep], _clients_weights(decision, context)
-    elif weights is not None:
-        metrics["weights"] = weights
+        is_tainted, weights = is_tainted[decision.kept], _clients_weights(decision, context)
+    else:
+        is_tainted = is_attacker[context.present[decision.kept]]
+        if weights is not None:
+            metrics["weights"] = weights = _by_place(weights, decision, context)
+    if decision.left_out is not None:
+        metrics["left_out"] = decision.left_out
+    if decision.removed:
+        metrics["removed"] = dict(decision.removed)
     if logged and decision.row is not None and not is_tainted.all():
         metrics |= _against(decision.row, decision.updates[~is_tainted].mean())
     if weights is not None:
@@ -42,9 +48,14 @@ def diagnose(
         if logged and not metrics["byzantine_weight"]:
             metrics["byzantine_pull"] = 0.0
         elif logged:
-            lengths = _lengths(decision.updates) if lengths is None else lengths
+            if lengths is None:
+                lengths = _by_place(lengths_of(decision.updates), decision, context)
             metrics["byzantine_pull"] = _share(weights * lengths, is_attacker)
     return metrics
+
+
+def _by_place(values: np.ndarray, decision: Decision, context: Context) -> np.ndarray:
+    return np.bincount(context.present[decision.kept], values, len(context.ids))
 
 
 def _share(amounts: np.ndarray, is_attacker: np.ndarray) -> float:
@@ -52,17 +63,10 @@ def _share(amounts: np.ndarray, is_attacker: np.ndarray) -> float:
     return float(np.abs(amounts) @ is_attacker / total) if total else 0.0
 
 
-def _lengths(rows: Updates) -> np.ndarray:
-    try:
-        return rows.norms()
-    except NonFinite:
-        return np.minimum(distances_from(rows.zeros(), rows), LONGEST)
-
-
 def _clients_lengths(exchange: Exchange) -> np.ndarray:
     """The server never sees a client's row, so each rank measures its own."""
     lengths = np.zeros(exchange.placement.workers)
-    lengths[exchange.own] = _lengths(exchange.own_rows(exchange.own))
+    lengths[exchange.own] = lengths_of(exchange.own_rows(exchange.own))
     return exchange.ranks.sum(lengths)
 
 
@@ -74,8 +78,7 @@ def _clients_weights(decision: Decision, context: Context) -> np.ndarray | None:
         return weights
     if (of_cohorts := decision.weights) is None:
         return None
-    kept = (cohort for cohort in context.cohorts if not decision.rejected[cohort[0]])
-    for cohort, weight in zip(kept, of_cohorts, strict=True):
+    for cohort, weight in zip(compress(context.cohorts, decision.kept), of_cohorts, strict=True):
         weights[cohort] = weight * counts[cohort] / counts[cohort].sum()
     return weights
 

@@ -24,10 +24,11 @@ GROUP_WEIGHTS = {"cpu": 1 << 21, "cuda": 1 << 25}
 class Gradients:
     """Buffers, inputs and labels have a leading dimension for the workers; weights may have."""
 
-    def __init__(self, task: Task, may_batch: bool) -> None:
+    def __init__(self, task: Task, may_batch: bool, repeatable: bool) -> None:
+        """If `repeatable`, a worker's dropout must not depend on who is computed beside it."""
         self.task = task
         self.group_size = GROUP_WEIGHTS[task.device.type] // len(task.weights)
-        self.is_batched = may_batch and self.group_size > 1 and self._batches_well()
+        self.is_batched = may_batch and self.group_size > 1 and self._batches_well(repeatable)
         if not self.is_batched:
             self.group_size = 1
 
@@ -101,7 +102,7 @@ class Gradients:
             if now is not state[name] and now is not home:
                 state[name].copy_(now.detach())
 
-    def _batches_well(self) -> bool:
+    def _batches_well(self, repeatable: bool) -> bool:
         """On a CPU, only dense layers gain, and dropout must be drawn for each worker alone."""
         task, on_cpu = self.task, self.task.device.type == "cpu"
         layers = [m for m in task.model.modules() if next(m.parameters(False), None) is not None]
@@ -110,7 +111,7 @@ class Gradients:
         weights = {name: p.detach() for name, p in task.parameters.items()}
         buffers = {name: torch.stack([b, b]) for name, b in task.buffers.items()}
         batches = (torch.stack([x[:2], x[:2]]) for x in task.train)
-        randomness = "error" if on_cpu else "different"
+        randomness = "error" if on_cpu or repeatable else "different"
         try:
             self._of_shared_weights(weights, buffers, *batches, randomness=randomness)
         except (RuntimeError, ValueError, TypeError):  # the loop will raise any true fault again

@@ -24,6 +24,7 @@ def check_memory(
     """Count the rows that each rank holds at its peak, which is as it saves a checkpoint."""
     n = config.workers
     state = rule.state_rows(n) if config.mode == "flat" else 0
+    state += n * bool(config.audit and config.momentum)  # each worker's last update
 
     def rows_on(rank: int) -> int:
         own, is_root = placement.counts[rank], rank == 0

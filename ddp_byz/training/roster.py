@@ -8,12 +8,13 @@ import numpy as np
 from ddp_byz.cohorts import CohortSizes, draw_cohorts
 from ddp_byz.common import seeds
 from ddp_byz.config.schema import Config
+from ddp_byz.errors import InputError
 from ddp_byz.rules.context import Context
 from ddp_byz.rules.ledger import Ledger
 
 
 class Roster:
-    """A removed worker's place, with its data, goes to an honest newcomer.
+    """A removed worker's place, with its data, goes to an honest newcomer or stays empty.
 
     It has no state of its own: the ledger says who has been removed.
     """
@@ -32,24 +33,32 @@ class Roster:
     def draw(self, context: Context) -> Context:
         """A step's context, with who takes part in it."""
         config, ids = self.config, self.ledger.ids
-        present, cohorts = np.arange(config.workers), []
+        places = np.arange(config.workers)
+        present, cohorts = places[ids == places] if config.removed == "leave" else places, []
+        missing = config.workers - len(present)
+        if not len(present):
+            raise InputError("Every worker has been removed. Try --removed replace.")
         if config.mode == "hierarchical":
             sizes = CohortSizes.parse(config.cohort_size, config.workers)
+            sizes = CohortSizes(*(min(size, len(present)) for size in sizes))
             rng = seeds.generator(config.seed, "cohorts", context.step)
-            cohorts = draw_cohorts(config.workers, sizes, config.cohort_fraction, rng)
+            drawn = draw_cohorts(len(present), sizes, config.cohort_fraction, rng)
+            cohorts = [present[cohort] for cohort in drawn]
             present = np.sort(np.concatenate(cohorts))
         counts = np.resize(self.counts, ids.max() + 1)  # an id is its place plus a multiple of n
-        return replace(context, ids=ids, present=present, cohorts=cohorts, counts=counts)
+        return replace(
+            context, ids=ids, present=present, cohorts=cohorts, counts=counts, missing=missing
+        )
 
     def removal_counts(self) -> dict[str, int]:
-        if self.config.mode == "flat":
+        if self.config.mode == "flat" and not self.config.audit:
             return {}
         caught = len(self.first_attackers) - len(self.attackers)
         return {"attackers_removed": caught, "honest_removed": len(self.ledger.removals) - caught}
 
     def summary(self) -> dict[str, Any]:
         """Who was removed, when, on what evidence, and whether rightly."""
-        if self.config.mode == "flat":
+        if self.config.mode == "flat" and not self.config.audit:
             return {}
         removals = [
             {"client": place, "round": step + 1, "attacker": worker in self.first_attackers}

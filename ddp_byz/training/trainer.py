@@ -22,6 +22,7 @@ from ddp_byz.rules.ledger import Ledger
 from ddp_byz.tasks.classification import Task
 from ddp_byz.training import attack_state
 from ddp_byz.training.assembly import exchange_of, opponents_of, task_of
+from ddp_byz.training.audits import Auditor
 from ddp_byz.training.batches import Poisoning
 from ddp_byz.training.diagnostics import Metrics, diagnose
 from ddp_byz.training.evaluation import evaluate
@@ -64,8 +65,10 @@ class Trainer:
         ledger = defense.ledger if defense else Ledger(config.workers)
         places = np.array(sorted(attackers or config.attacker_ids), dtype=int)
         self.roster = Roster(config, ledger, self.data.counts, places)
-        # In hierarchical mode, an attacker's place may go to an honest client at any round.
-        all_compute = defense is not None or self.adversary is None or self.adversary.needs_own
+        # Where workers are removed, an attacker's place may go to an honest one at any step.
+        all_compute = (
+            bool(defense or config.audit) or self.adversary is None or self.adversary.needs_own
+        )
         self._idle = NO_ONE if all_compute else places
         placement = place(config.workers, config.attackers, all_compute, ranks.size)
         kind = exchange_of(config, ranks)
@@ -78,8 +81,15 @@ class Trainer:
             ranks, placement, task.layout, torch.float32, self.stopwatch
         )
         server = Server(self.detector, defense) if defense else None
+        auditor = Auditor(config, task, self.data, exchange, ledger) if config.audit else None
         self.aggregator = Aggregator(
-            exchange, rule, ledger, adversary=self.adversary, attackers=places, server=server
+            exchange,
+            rule,
+            ledger,
+            adversary=self.adversary,
+            attackers=places,
+            server=server,
+            auditor=auditor,
         )
 
         self.workers = Workers(config, task, self.data, exchange.own, exchange.rows)
@@ -108,6 +118,8 @@ class Trainer:
         """Compute the workers' updates and aggregate them, leaving the model as it is."""
         context = self.roster.draw(self._context(number))
         attacking = self._attacking(context)
+        if self.adversary is not None:
+            context = self.adversary.taking_part(attacking, context)
         poisoning = Poisoning.by(self.adversary, attacking)
         computing = np.setdiff1d(context.present, self._idle, assume_unique=True)
         if self.reference_worker is not None:

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ddp_byz import tasks
 from ddp_byz.common import seeds, specs
@@ -24,7 +25,7 @@ class Workers:
     """An update is a gradient or, with local steps, the global weights less the worker's own."""
 
     def __init__(
-        self, config: Config, task: Task, data: WorkerData, own: np.ndarray, rows: torch.Tensor
+        self, config: Config, task: Task, data: WorkerData, own: np.ndarray, rows: Tensor
     ) -> None:
         self.config, self.task, self.own, self.rows = config, task, own, rows
         self.batches = Batches(config, task, data, len(own))
@@ -32,13 +33,14 @@ class Workers:
         elementwise = (
             not config.local_steps or specs.parse(config.optimizer).name in tasks.OPTIMIZERS
         )
-        self.gradients = Gradients(task, may_batch=elementwise)
+        self.gradients = Gradients(task, may_batch=elementwise, repeatable=config.audit > 0)
         self.losses = rows.new_zeros(len(own))
         self.momenta = torch.zeros_like(rows) if config.momentum else None
         self.buffers = {name: b.new_empty(len(own), *b.shape) for name, b in task.buffers.items()}
         self._weights, self._row_views = task.views(task.weights), task.views(rows)
         # A graph fixes the learning rate of local steps, and which workers compute.
-        is_fixed = config.cohort_fraction == 1 and not config.local_steps
+        is_fixed = config.cohort_fraction == 1 and not (config.local_steps or config.audit)
+        is_fixed &= config.removed == "replace" and not config.attack.startswith("absent")
         self._captures = rows.is_cuda and is_fixed and is_capturable(task.model)
         self._replay: Callable[[], None] | None = None
 
@@ -77,13 +79,26 @@ class Workers:
             self.losses[:1] = loss.detach() * (self.own[0] in active)
             return replica.backward(loss.sum(), in_hook)
 
+    def stand_in_for(self, places: np.ndarray, context: Context, weights: Tensor) -> Tensor:
+        """For an audit: any workers' honest updates at some weights, in the first `rows`."""
+        self._weights = self.task.views(weights)
+        self._compute(context, places, None, index=np.arange(len(places)))
+        return self.rows[: len(places)]
+
     def replace(self, places: list[int]) -> None:
         """Newcomers take these places, with no momentum."""
         if self.momenta is not None and places:
             self.momenta[np.flatnonzero(np.isin(self.own, places))] = 0
 
-    def _compute(self, context: Context, active: np.ndarray, poisoning: Poisoning | None) -> None:
-        index, step, lr = active - self.own[0], context.step, context.lr
+    def _compute(
+        self,
+        context: Context,
+        active: np.ndarray,
+        poisoning: Poisoning | None,
+        index: np.ndarray | None = None,
+    ) -> None:
+        index = active - self.own[0] if index is None else index
+        step, lr = context.step, context.lr
         if self._captures and len(index):
             (batch,) = self.batches.of(active, step, poisoning)
             self._replay = self._replay or captured(partial(self._update_all, index, batch, lr))
@@ -134,10 +149,10 @@ class Workers:
 
     def _train_locally(
         self, workers: int, buffers: Tensors, batches: Iterable[Split], lr: float
-    ) -> tuple[Tensors, torch.Tensor]:
+    ) -> tuple[Tensors, Tensor]:
         is_batched = self.gradients.is_batched
 
-        def turned(copies: torch.Tensor) -> torch.Tensor:
+        def turned(copies: Tensor) -> Tensor:
             """`vmap` gives a dense layer's gradients transposed, so its weights are kept so."""
             return copies.mT if is_batched and copies.ndim == 3 else copies
 

@@ -27,7 +27,8 @@ def test_rows_have_the_inputs_form_and_leave_it_unchanged(spec, dtype, device):
     honest, own = (torch.tensor(x[:, :66]).to(device, dtype).view(-1, 2, 33) for x in (HONEST, OWN))
     before = torch.cat([honest, own])
     rows = make_attack(spec, 4, "krum")(list(honest), own)
-    assert (rows.shape, rows.dtype, rows.device) == (own.shape, dtype, own.device)
+    shape = own[: 0 if spec == "absent" else 4].shape
+    assert (rows.shape, rows.dtype, rows.device) == (shape, dtype, own.device)
     assert spec in ("nan", "inf", "bit_flip") or rows.isfinite().all()
     rows.zero_()
     assert torch.equal(torch.cat([honest, own]), before)

@@ -196,7 +196,7 @@ def test_with_local_steps_attackers_spoil_the_model_that_they_send():
             Context(parameters=[torch.tensor(model)], local_training=True),
             torch.tensor(OWN),
         )
-        rows = make_attack(spec, 4).make(Updates.of([own]), np.arange(7, 11), context)
+        rows = make_attack(spec, 4).make(None, Updates.of([own]), np.arange(7, 11), context)
         return model - rows.local().numpy()
 
     trained = model - OWN
@@ -271,5 +271,25 @@ def test_attacks_go_on_as_a_run_removes_honest_workers(spec):
     attack = make_attack(spec, 4, "trimmed_mean")
     for left in [0, 1, 2, 3, 4], [1, 4, 6], [6]:
         honest = Updates.of([torch.tensor(HONEST)])[left]
-        rows = attack.make(honest, np.arange(7, 11), Context()).tensor()
+        rows = attack.make(honest, None, np.arange(7, 11), Context()).tensor()
         assert rows.shape == (4, 1031) and rows.isfinite().all()
+
+
+@pytest.mark.parametrize("push", ["alie", "ipm", "sign"])
+def test_nudge_adds_a_push_to_each_attackers_own_update(push):
+    mean, std = HONEST.mean(0), HONEST.std(0, ddof=1)
+    right = {"alie": std, "ipm": mean, "sign": np.sign(mean) * np.sqrt(np.mean(std**2))}[push]
+    sent = make_attack(f"nudge:push={push},size=0.3", 4)(HONEST, OWN)
+    assert_close(sent, OWN - 0.3 * right, 1e-12)
+
+
+def test_patient_pushes_as_far_as_it_keeps_its_weight():
+    own, std = HONEST.mean(0) + 0.1 * sample(4, 1031, seed=5), HONEST.std(0, ddof=1)
+    sizes = (own - make_attack("patient", 4, "multi_krum")(HONEST, own)) / std
+    assert np.ptp(sizes) < 1e-9
+
+    def all_kept(size):
+        rows = np.vstack([HONEST, own - size * std])
+        return set(range(7, 11)) <= set(definitions.krum_scores(rows, 5).argsort()[:7])
+
+    assert all_kept(sizes[0, 0]) and not all_kept(1.1 * sizes[0, 0])

@@ -44,6 +44,7 @@ def exchanged(kind, gar, attack, d, device, steps=2, offset=0):
         exchange.rows[:] = updates(step, d, device)[exchange.own] + offset
         context = Context(step=step, reference=reference, ids=everyone, present=everyone)
         attacking = aggregator.adversary.acting(attackers, context)
+        context = aggregator.adversary.taking_part(attacking, context)
         decision = aggregator.step(Submission(attacking=attacking), context)
         results.append(decision.result.cpu().numpy().copy())
         aggregator.load_state_dict(aggregator.state_dict())
@@ -55,7 +56,7 @@ def alone(gar, attack, d, device, steps=2, offset=0):
     forge, results = make_attack(attack, F, rule), []
     for step in range(steps):
         x = updates(step, d, device) + offset
-        x[-F:] = forge(x[:-F], own=x[-F:])
+        x = torch.cat([x[:-F], forge(x[:-F], own=x[-F:])])
         results.append(rule(x, reference=reference, layers=layers(d)).cpu().numpy())
     return np.array(results)
 
@@ -69,7 +70,7 @@ def assert_as_alone(four_ranks, kind, *case, as_nccl=True, **options):
 
 
 @KINDS
-@pytest.mark.parametrize("gar", CHAINS)
+@pytest.mark.parametrize("gar", [*CHAINS, "witness"])
 def test_every_rule(four_ranks, kind, gar, device_name):
     assert np.isfinite(assert_as_alone(four_ranks, kind, gar, "alie", 10_103, device_name)).all()
 

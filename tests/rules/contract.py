@@ -14,7 +14,7 @@ from ddp_byz.rules import PRE_AGGREGATORS, RULES
 from tests import definitions
 
 CHAINS = [
-    *RULES,
+    *(name for name in RULES if name != "witness"),  # which has its own tests and definitions
     *(f"{name}+median" for name in PRE_AGGREGATORS),
     "multi_krum:m=3",
     "geometric_median:iterations=3,nu=0.1",

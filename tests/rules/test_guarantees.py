@@ -44,7 +44,7 @@ def worst_error(name):
 
 @pytest.mark.parametrize("name", sorted(RULES.keys() - NO_GUARANTEE))
 def test_a_rule_with_a_guarantee_stays_near_the_honest_mean(name):
-    assert worst_error(name) < 1.5
+    assert worst_error(name) < (6 if name == "witness" else 1.5)  # as its own page says
 
 
 @pytest.mark.parametrize("name", ["mean", "hc_krum", "dnc", "foolsgold"])

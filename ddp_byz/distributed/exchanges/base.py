@@ -34,6 +34,7 @@ class Exchange(ABC):
         self.stopwatch = stopwatch or Stopwatch(ranks.device)
         self.own = placement.of(ranks.rank)  # the places of this rank's workers
         self.rows = torch.zeros(len(self.own), layout.d, dtype=dtype, device=ranks.device)
+        self.held = layout  # the columns that a rank holds of the rows that it collects
         self.inbox, self.result = self._allocate()
 
     @abstractmethod
@@ -45,8 +46,11 @@ class Exchange(ABC):
         """Start a step, in which nothing has moved yet."""
 
     @abstractmethod
-    def show(self, honest: np.ndarray, watchers: np.ndarray) -> Updates | None:
-        """The rows of these places, on the ranks that forge for the `watchers`; else None."""
+    def show(self, honest: np.ndarray, theirs: np.ndarray, watchers: np.ndarray) -> Updates | None:
+        """The honest rows and then the attackers' own, on the ranks that forge; else None.
+
+        `watchers` are the ranks that host attackers. `theirs` will be replaced.
+        """
 
     def replace(self, places: np.ndarray, forged: Updates) -> None:
         """Put rows, made from what was shown, in the stead of these places' own."""
@@ -56,6 +60,10 @@ class Exchange(ABC):
     @abstractmethod
     def collect(self) -> Updates | None:
         """The rows for the rule, on the ranks that run it; else None."""
+
+    def open(self, collected: Updates | None, is_wanted: bool) -> Updates | None:
+        """For an audit: each worker's own row, on the ranks that collected, if they want that."""
+        return collected
 
     @abstractmethod
     def spread(self, row: Updates | None) -> None:

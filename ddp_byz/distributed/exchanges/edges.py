@@ -40,3 +40,11 @@ class EdgeExchange(RootExchange):
             return None
         members = [context.ids[cohort] for cohort in context.cohorts]
         return Updates.of([means], self.layout).sent_by(members)
+
+    def open(self, collected: Updates | None, is_wanted: bool) -> Updates | None:
+        if not self.agree(is_wanted):
+            return None
+        wanted = np.zeros_like(self._holds)
+        wanted[0, self.context.present] = True
+        self._move(wanted)
+        return self._held(self.context.present) if self.ranks.is_root else None

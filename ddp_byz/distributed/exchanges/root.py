@@ -30,11 +30,12 @@ class RootExchange(Exchange):
         destinations[self.context.present] = 0
         return destinations
 
-    def show(self, honest: np.ndarray, watchers: np.ndarray) -> Updates | None:
-        wanted = self._at_destinations(honest)
-        wanted[watchers[:, None], honest] = True
+    def show(self, honest: np.ndarray, theirs: np.ndarray, watchers: np.ndarray) -> Updates | None:
+        wanted, shown = self._at_destinations(honest), np.concatenate([honest, theirs])
+        wanted[watchers[:, None], shown] = True
         self._move(wanted)
-        return self._held(honest) if self.ranks.rank in watchers else None
+        self._holds[:, theirs] = np.arange(self.ranks.size)[:, None] == self.placement.hosts[theirs]
+        return self._held(shown) if self.ranks.rank in watchers else None
 
     def collect(self) -> Updates | None:
         self._move(self._at_destinations(self.context.present))

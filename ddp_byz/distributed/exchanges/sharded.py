@@ -34,7 +34,7 @@ class ShardedExchange(Exchange):
     """Each value is sent once at most. Forged rows are made where they are needed."""
 
     def _allocate(self) -> tuple[torch.Tensor, torch.Tensor]:
-        self.shard = shard = Shard(self.ranks, self.layout)
+        self.held = self.shard = shard = Shard(self.ranks, self.layout)
         self._slices = self.rows.new_zeros(self.ranks.size, shard.widest)
         inbox = self.rows.new_empty(self.placement.workers, shard.stop - shard.start)
         return inbox, self._slices.view(-1)[: shard.d]
@@ -43,11 +43,11 @@ class ShardedExchange(Exchange):
         self.context, self._filled = context, 0
         self._slots = np.full(self.placement.workers, -1)  # in `inbox`
 
-    def show(self, honest: np.ndarray, watchers: np.ndarray) -> Updates:
-        return self._scattered(honest)
+    def show(self, honest: np.ndarray, theirs: np.ndarray, watchers: np.ndarray) -> Updates:
+        return self._scattered(np.concatenate([honest, theirs]))
 
     def replace(self, places: np.ndarray, forged: Updates) -> None:
-        self._make_room(places)
+        self._make_room(places[self._slots[places] < 0])
         write_rows(forged, self.inbox, self._slots[places])
 
     def collect(self) -> Updates:
@@ -65,7 +65,7 @@ class ShardedExchange(Exchange):
 
     def _scattered(self, places: np.ndarray) -> Updates:
         """Every rank sends its first row, then its second, and so on: so none needs repacking."""
-        missing = places[self._slots[places] < 0]
+        missing = np.sort(places[self._slots[places] < 0])
         hosts, everyone = self.placement.hosts[missing], np.arange(self.ranks.size)
         turns = np.arange(len(missing)) - hosts.searchsorted(hosts)
         for turn in np.unique(turns):
