@@ -1,5 +1,7 @@
 """The docs' examples run, and their links lead somewhere."""
 
+import doctest
+import importlib
 import os
 import re
 import subprocess
@@ -48,3 +50,14 @@ def test_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", path.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+@pytest.mark.parametrize(
+    "path",
+    [p for p in sorted(ROOT.glob("ddp_byz/**/*.py")) if ">>>" in p.read_text()],
+    ids=lambda p: p.stem,
+)
+def test_examples_in_docstrings_give_what_they_show(path):
+    name = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    failed, attempted = doctest.testmod(importlib.import_module(name))
+    assert attempted and not failed

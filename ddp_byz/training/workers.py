@@ -117,10 +117,8 @@ class Workers:
             self.rows[index] = self.momenta[index]
 
     def _groups(self, count: int) -> list[slice | np.ndarray]:
-        groups = -(-count // self.gradients.group_size)
-        return (
-            [as_slice(group) for group in np.array_split(np.arange(count), groups)] if count else []
-        )
+        groups = np.array_split(np.arange(count), -(-count // self.gradients.group_size) or 1)
+        return [as_slice(group) for group in groups if len(group)]
 
     def _seed_dropout(self, step: int, worker: int) -> None:
         self.task.seed_torch(seeds.derive(self.config.seed, "dropout", worker, step))

@@ -115,16 +115,19 @@ def train(device="cpu", steps=5, norm=False, spoil=None, **guarding):
 
 
 @EXCHANGES
-def test_the_mean_equals_plain_ddp(four_ranks, exchange, device_name):
+@pytest.mark.parametrize("gar", ["mean", "witness"])
+def test_the_mean_equals_plain_ddp(four_ranks, gar, exchange, device_name):
     (plain, _), *_ = four_ranks(train, device_name)
-    for guarded, suspects in four_ranks(train, device_name, gar="mean", exchange=exchange):
+    for guarded, suspects in four_ranks(train, device_name, gar=gar, exchange=exchange):
         assert suspects == []
         for name in plain:
             np.testing.assert_allclose(guarded[name], plain[name], atol=1e-6)
 
 
 @EXCHANGES
-@pytest.mark.parametrize("gar", ["trimmed_mean", "geometric_median", "cge", "nnm+median"])
+@pytest.mark.parametrize(
+    "gar", ["trimmed_mean", "geometric_median", "cge", "nnm+median", "witness"]
+)
 @pytest.mark.parametrize("attack", ["nan", "bit_flip", "gaussian", "ipm:epsilon=100"])
 def test_a_faulty_rank_is_harmless_and_named(four_ranks, gar, attack, exchange):
     (clean, suspects), *_ = four_ranks(train, gar=gar, f=1, exchange=exchange)
