@@ -106,6 +106,15 @@ def test_from_3_workers_to_1000(n, f, steps):
     assert found == list(range(f))
 
 
+def test_rows_of_noise_get_no_honest_worker_with_unlike_data_blamed():
+    rule, workers = make_rule("witness", 4), Workers(11, unlike=0.3)
+    for _ in range(60):
+        rows = workers.step()
+        rows[:4] = workers.draw(size=(4, D))
+        rule(rows)
+        assert set(rule.decision.rejected) <= {0, 1, 2, 3}
+
+
 def test_one_who_was_left_out_comes_back_and_a_relapse_costs_longer():
     rule, workers, served = make_rule("witness"), Workers(11), []
     for _ in range(2):
@@ -169,7 +178,9 @@ def test_the_core_is_the_best_of_all_subsets(seed):
         return np.log(pairs.var(axis=0) + noise**2).sum()
 
     best = min(itertools.combinations(range(11), 7), key=looseness)
-    assert np.flatnonzero(find_core(tables, noise, 7, draw).members).tolist() == list(best)
+    assert np.flatnonzero(find_core(tables, noise, 7, np.zeros(11), draw).members).tolist() == list(
+        best
+    )
 
 
 def test_its_state_survives_a_checkpoint():

@@ -20,6 +20,7 @@ RUNNING = np.float32([[0.9], [0.98], [0.98]])  # the decays of the running means
 SPANS = ("in this step", "in the last few steps", "over many steps")
 DECAYS = np.float32([[0], [0.8], [0.98]])  # of each view's cosines, one for each span
 WOBBLE_RATE = 0.05
+NOISE = 0.3  # of the median worker's ties, which are its squared cosines with all others
 ACQUAINTED = 50  # steps, after which a pair's past counts in full
 
 
@@ -30,12 +31,16 @@ class Agreement(NamedTuple):
     usual: np.ndarray  # (tables,): that usual cosine
     noise: np.ndarray  # (tables,): how much a pair's entry wanders over time
     copies: np.ndarray  # (n, n): whether two rows are all but the same in this step
+    is_noise: (
+        np.ndarray
+    )  # (n,): whether a worker's rows have next to nothing to do with any other's
 
 
 def blank_past(n: int, columns: int) -> Arrays:
     return {
         "last": np.zeros((n, columns), np.float32),
         "running": np.zeros((n, len(RUNNING), columns), np.float32),
+        "ties": np.zeros(n),
         "pair steps": np.zeros((n, n, 1, 1), np.float32),
         "pair means": np.zeros((n, n, len(SPANS), len(VIEWS)), np.float32),
         "pair wobbles": np.zeros((n, n, len(SPANS) - 1, len(VIEWS)), np.float32),
@@ -50,6 +55,11 @@ def observe(sample: np.ndarray, detail: np.ndarray, past: Arrays, usual: np.ndar
     past["last"] = sample
     cosines = np.stack([_cosines(view) for view in views], axis=-1)[:, :, None]
     copies = cosines[:, :, 0, 1:4].min(axis=-1) > 0.98
+
+    squares = (cosines[:, :, 0, :WITHOUT_PAST] ** 2).sum(axis=-1)
+    ties = squares.sum(axis=1) - squares.diagonal()
+    ties = past["ties"] = np.where(past["ties"], 0.8 * past["ties"] + 0.2 * ties, ties)
+    is_noise = ties < NOISE * np.sort(ties)[n // 2]
 
     # Means over time. A young one is the plain mean of its steps.
     steps = past["pair steps"] = past["pair steps"] + 1
@@ -71,7 +81,9 @@ def observe(sample: np.ndarray, detail: np.ndarray, past: Arrays, usual: np.ndar
     tables = (trust * means).reshape(n, n, -1).transpose(2, 0, 1) * (
         1 - np.eye(n, dtype=np.float32)
     )
-    return Agreement(tables, usual.ravel(), noise.ravel(), copies & ~np.eye(n, dtype=bool))
+    return Agreement(
+        tables, usual.ravel(), noise.ravel(), copies & ~np.eye(n, dtype=bool), is_noise
+    )
 
 
 def typical(by_pair: np.ndarray) -> np.ndarray:

@@ -20,10 +20,12 @@ class Core(NamedTuple):
     spread: np.ndarray  # their standard deviation
 
 
-def find_core(tables: np.ndarray, noise: np.ndarray, size: int, lot: np.random.Generator) -> Core:
+def find_core(
+    tables: np.ndarray, noise: np.ndarray, size: int, barred: np.ndarray, lot: np.random.Generator
+) -> Core:
     """The `size` workers whose pairs vary least, over all tables at once.
 
-    Varying less than a table's `noise` gains nothing, or rows of pure noise would be the core.
+    Varying less than a table's `noise` gains nothing. The `barred` join only if too few are left.
     """
     n, pairs, squares = tables.shape[1], size * (size - 1), tables**2
 
@@ -33,7 +35,9 @@ def find_core(tables: np.ndarray, noise: np.ndarray, size: int, lot: np.random.G
         return Core(np.isin(range(n), [i, j]), tables[:, i, j], np.zeros_like(noise))
 
     def best(costs: np.ndarray) -> np.ndarray:
-        return (costs.argsort(kind="stable").argsort() < size).astype(np.float32)
+        return (np.where(barred, np.inf, costs).argsort(kind="stable").argsort() < size).astype(
+            np.float32
+        )
 
     # A subset starts as one worker, and those with whom its agreement is nearest the usual.
     starts = np.arange(n) if n <= MOST_STARTS else lot.choice(n, MOST_STARTS, replace=False)

@@ -70,7 +70,11 @@ class Witness(Rule):
             max(LEAST_NOISE, 1 / sample.shape[1], 0.4 / (majority * (majority - 1)) / steps**0.5)
         )
         agreement = agreement._replace(noise=np.maximum(agreement.noise, least))
-        core = find_core(agreement.tables, agreement.noise, majority, self.generator("Witness"))
+        # Rows of pure noise agree with everyone equally, and would make honest ones look odd.
+        barred = agreement.is_noise
+        core = find_core(
+            agreement.tables, agreement.noise, majority, barred, self.generator("Witness")
+        )
         # One step's spread may be small by chance, so it counts as at least the recent ones.
         recent = self.state.get("spread", core.spread)
         recent = self.state["spread"] = recent + max(0.1, 1 / steps) * (core.spread - recent)
