@@ -10,6 +10,7 @@ from ddp_byz.cohorts.detectors.detector import (
     find_detector,
     make_detector,
 )
+from ddp_byz.cohorts.detectors.harm import Rehearsal
 from ddp_byz.cohorts.rounds import CleanRun, Findings, Round
 from ddp_byz.cohorts.server import Server, Verdict
 from ddp_byz.cohorts.shuffle import CohortSizes, draw_cohorts
@@ -23,6 +24,7 @@ __all__ = [
     "Detector",
     "Findings",
     "Population",
+    "Rehearsal",
     "Round",
     "Scorer",
     "Server",

@@ -19,16 +19,18 @@ class Round(NamedTuple):
     lr: float
     # The schedule's factor on the rate at which the clients trained. 1 if they send gradients.
     local_lr_factor: float = 1.0
+    step_size: float = 1.0  # the model moves by about this times a mean: `lr` if they are gradients
 
     @classmethod
     def of(cls, means: Tensor, context: Context) -> "Round":
         assert context.model is not None
-        factor = context.lr_factor if context.local_training else 1.0
-        return cls(context.step, means, list(context.cohorts), context.model, context.lr, factor)
+        scales = (context.lr_factor, 1.0) if context.local_training else (1.0, context.lr)
+        return cls(context.step, means, list(context.cohorts), context.model, context.lr, *scales)
 
 
 # Attack-free runs from the same initial weights, each index with its own split and shuffles.
 CleanRun = Callable[[int], Iterator[Round]]
+ODD_RUN = -1  # the index of a short one, in which one honest client has unusual data
 
 
 class Findings(NamedTuple):
@@ -40,3 +42,12 @@ class Findings(NamedTuple):
     alignment: np.ndarray  # near 1 if honest, -1 if reversed, NaN where it cannot be trusted
     misaligned: np.ndarray  # whether it is far lower than a clean cohort's
     gate: dict[str, float]
+    # These two are None where the server holds no samples of its own.
+    harmful: np.ndarray | None = None  # whether the round does better on them without it
+    mild: np.ndarray | None = None  # over a limit, but only as a client with unusual data can be
+
+    @property
+    def unfit(self) -> np.ndarray:
+        """Whether it is over a limit, misaligned or harmful."""
+        unfit = (self.excess > 1) | self.misaligned
+        return unfit if self.harmful is None else unfit | self.harmful

@@ -10,7 +10,7 @@ from ddp_byz.cohorts.rounds import Round
 
 
 class Verdict(NamedTuple):
-    keep: np.ndarray  # for each cohort: neither flagged nor above the ceiling
+    keep: np.ndarray  # for each cohort: not flagged, over a limit or held back
     flagged: np.ndarray  # for each cohort
     losses: np.ndarray  # for each cohort: infinite if it is not finite, 0 without a detector
     gate: dict[str, float]  # empty without a detector
@@ -33,6 +33,7 @@ class Server:
         # Where most cohorts are attacked, many of them lie below the mean that Algorithm 2 uses.
         keep = ~flagged & (findings.excess <= 1)
         removed = self.defense.update(round.cohorts, findings)
+        keep &= ~self.defense.holds_back(round.cohorts)
         suspicion = self.defense.suspicion.copy()
         return Verdict(keep, flagged, findings.losses, findings.gate, suspicion, removed)
 

@@ -24,12 +24,13 @@ HIERARCHICAL_DEFAULTS: dict[str, Any] = {
     "batch_size": 20,
     "local_steps": 5,
     "log_every": 1,
+    "server_share": 0.1,
 }
 SPECS = (
     *("gar", "attack", "dataset", "model", "partition"),
     *("optimizer", "schedule", "detector", "defense"),
 )
-HIERARCHICAL_ONLY = ("cohort_size", "cohort_fraction", "detector", "defense")
+HIERARCHICAL_ONLY = ("cohort_size", "cohort_fraction", "detector", "defense", "server_share")
 # These say where and how a run is carried out. On the same data, which a digest tells, they change
 # its result by rounding at most.
 LOGISTICS = ("data_dir", "data_layout", "device", "exchange", "checkpoint_every", "timeout")
@@ -89,6 +90,9 @@ class Config:
     )
     detector: str = _setting("vae", "what scores the cohorts")
     defense: str = _setting("belief", "what is done about flagged cohorts")
+    server_share: Fraction = _setting(
+        0.0, "the share of the samples that the server holds; at 0 it calibrates on the clients'"
+    )
 
     exchange: Literal["auto", "root", "sharded"] = _setting(
         "auto", "how updates travel between ranks; auto shards built-in parts over NCCL"

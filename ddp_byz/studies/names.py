@@ -17,6 +17,7 @@ def run_name(config: Config, digests: dict[str, str]) -> str:
 
 def format_1_name(config: Config) -> str:
     """The name in a sweep of format 1, which covered the settings of that format and no more."""
+    config = format_1.as_meant(config, format_1.HIERARCHICAL)
     settings = {key: value for key, value in config.decisive().items() if key in format_1.SETTINGS}
     return _name(config, settings | identity(config))
 

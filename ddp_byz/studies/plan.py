@@ -55,7 +55,7 @@ class PlannedRun:
 
 class Plan(NamedTuple):
     runs: list[PlannedRun]
-    # Rules and datasets that ran here in format 1 keep their meaning, so added seeds compare.
+    # What ran here in format 1 keeps its meaning, so added seeds compare.
     meanings: dict[str, dict[str, Any]]
 
 
@@ -75,7 +75,7 @@ def make_plan(cells: Sequence[Cell], out: Path) -> Plan:
     tasks.load_dataset.cache_clear()  # its files may have changed
     digests, runs = Digests(), {}
     for given, refusal in cells:
-        config = replace(given, **meanings.get(given.gar, {}), **meanings.get(given.dataset, {}))
+        config = format_1.as_meant(given, meanings)
         name = run_name(config, digests.of(config))
         planned = PlannedRun(config, folder / name, refusal, digests.of(config))
         if given in earlier and _is_current(earlier[given], config, digests):

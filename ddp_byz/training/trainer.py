@@ -8,7 +8,7 @@ import torch
 
 from ddp_byz import tasks
 from ddp_byz.attacks.poisoning import Backdoor
-from ddp_byz.cohorts import Server, make_detector
+from ddp_byz.cohorts import Rehearsal, Server, make_detector
 from ddp_byz.common import seeds
 from ddp_byz.common.stopwatch import Stopwatch
 from ddp_byz.config.schema import Config
@@ -77,6 +77,9 @@ class Trainer:
         self.stopwatch, self.detector = Stopwatch(task.device), None
         if defense and defense.needs_detector:
             self.detector = make_detector(config.detector, task.model_without_gradients())
+            if config.server_share:
+                _, samples = self.data.server_halves()
+                self.detector.rehearsal = Rehearsal(task.model, *(x[samples] for x in task.train))
         self.exchange = exchange = kind(
             ranks, placement, task.layout, torch.float32, self.stopwatch
         )

@@ -5,12 +5,16 @@ import numpy as np
 from ddp_byz import tasks
 from ddp_byz.common import seeds
 from ddp_byz.config.schema import Config
+from ddp_byz.errors import InputError
 
 REFERENCE_SAMPLES = 100
 
 
 class WorkerData:
-    """Sample indices by place. One more entry, the last, is the server's clean sample."""
+    """Sample indices by place. One more entry, the last, is the server's clean sample.
+
+    `server` has the samples that no worker holds.
+    """
 
     def __init__(self, config: Config, labels: np.ndarray) -> None:
         self.seed, self.batch_size = config.seed, config.batch_size
@@ -19,13 +23,28 @@ class WorkerData:
         parts = [
             rng.permutation(p) for p in tasks.partition(config.partition, labels, holders, rng)
         ]
-        held = [min(round(config.holdout * len(part)), len(part) - 1) for part in parts]
-        self.holdout = np.concatenate([part[:k] for part, k in zip(parts, held, strict=True)])
-        kept = [part[k:] for part, k in zip(parts, held, strict=True)]
+        self.holdout, kept = _set_aside(parts, config.holdout)
+        server, kept = _set_aside(kept, config.server_share)
+        self.server = seeds.generator(config.seed, "server").permutation(server)
         self.samples = [kept[worker % holders] for worker in range(config.workers)]
         self.counts = np.array([len(samples) for samples in self.samples], dtype=float)
         self.samples.append(rng.permutation(np.concatenate(kept))[:REFERENCE_SAMPLES])
         self._shuffled: dict[int, tuple[int, np.ndarray]] = {}
+
+    def imitate(self, other: "WorkerData", labels: np.ndarray, pool: np.ndarray) -> None:
+        """Give each worker the labels that it has in `other`, on samples from the pool."""
+        pool, rng = pool[labels[pool].argsort(kind="stable")], seeds.generator(other.seed, "pool")
+        self.samples = [_drawn_like(labels[own], pool, labels[pool], rng) for own in other.samples]
+        self.counts[:], self._shuffled = other.counts, {}
+
+    def server_halves(self) -> tuple[np.ndarray, np.ndarray]:
+        """The server's samples that set the thresholds, and those that it learns from."""
+        if len(self.server) < 4:
+            raise InputError(
+                f"--server-share leaves the server {len(self.server)} samples, too few to "
+                "calibrate on. Raise it, or set it to 0 to calibrate on the clients' samples."
+            )
+        return self.server[::2], self.server[1::2]
 
     @property
     def steps_per_epoch(self) -> int:
@@ -46,3 +65,17 @@ class WorkerData:
             rng = seeds.generator(self.seed, "batches", worker, epoch)
             self._shuffled[worker] = epoch, rng.permutation(self.samples[worker])
         return self._shuffled[worker][1]
+
+
+def _set_aside(parts: list[np.ndarray], share: float) -> tuple[np.ndarray, list[np.ndarray]]:
+    """A share of every part, joined, and the parts without it. None is left empty."""
+    cut = [np.split(part, [min(round(share * len(part)), len(part) - 1)]) for part in parts]
+    return np.concatenate([taken for taken, _ in cut]), [left for _, left in cut]
+
+
+def _drawn_like(
+    wanted: np.ndarray, pool: np.ndarray, labels: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """A sample for each wanted label, or for the next one, from a pool that is sorted by label."""
+    first, end = labels.searchsorted(wanted), labels.searchsorted(wanted, "right")
+    return pool.take(rng.integers(first, np.maximum(end, first + 1)), mode="clip")

@@ -102,3 +102,36 @@ def test_regression_recovers_each_clients_alignment_from_cohorts_of_any_size():
     log_odds, estimate = regression.log_odds(members, np.array(alignment))
     assert estimate == pytest.approx(own, abs=2e-3)
     assert (log_odds > 20).tolist() == [False, False, False, True, False]
+
+
+def spared(mild, blatant=(), faint=(), stays=False):
+    """Who is removed and who is held back, of 100 clients. With `stays`, data is the cause."""
+    rng, sizes = np.random.default_rng(0), CohortSizes(4, 4)
+    belief, removed = make_defense("belief", 100, 30, sizes), []
+    pulls = np.zeros(100)
+    pulls[list(mild)], pulls[list(blatant)], pulls[list(faint)] = 1, 10, 0.2
+    for round in range(30):
+        cohorts = draw_cohorts(100, sizes, 1, rng)
+        sums = np.array([pulls[cohort].sum() for cohort in cohorts])
+        found = findings(np.log1p(60 * sums**2) ** 2)._replace(mild=(sums > 0) & (sums < 10))
+        for client, evidence in belief.update(cohorts, found):
+            belief.ledger.remove(client, round, evidence)
+            removed.append(client)
+            pulls[client] *= stays
+    held = belief.holds_back(list(np.arange(100)[:, None]))
+    return sorted(removed), np.flatnonzero(held).tolist()
+
+
+def test_a_few_mild_cases_are_held_back_and_not_removed():
+    assert spared(range(5)) == ([], [*range(5)])
+    assert spared([0], blatant=range(70, 100)) == ([*range(70, 100)], [0])
+    assert spared([0], faint=range(70, 100)) == ([*range(70, 100)], [0])
+
+
+def test_a_gang_is_removed_however_mild_and_so_is_one_blatant_client():
+    assert spared(range(30)) == ([*range(30)], [])
+    assert spared([], blatant=[7]) == ([7], [])
+
+
+def test_no_place_is_emptied_twice():
+    assert spared([], blatant=[7], stays=True) == ([7], [7])

@@ -36,6 +36,7 @@ def test_a_checkpoints_detector_goes_on_judging_as_it_did(saves):
 
 def test_a_new_run_keeps_a_stored_vae_and_gains_a_length_limit(tmp_path):
     settings = toys.COHORTS | {"momentum": 0.5, "attack": "ipm:epsilon=64,start=4"}
+    settings |= {"server_share": 0.0}  # so that the clients hold what they held in the stored run
     summary = toys.train(tmp_path, detector=f"vae:calibration={STORED}/calibration.pt", **settings)
     for line, stored in zip(toys.metrics_in(tmp_path)[:4], toys.metrics_in(STORED), strict=False):
         assert line["cohort_losses"] == pytest.approx(stored["cohort_losses"], rel=1e-3)

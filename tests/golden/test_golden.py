@@ -12,10 +12,11 @@ import pytest
 
 from tests.distributed import test_register
 from tests.training import toys
-from tests.training.toys import COHORTS, metrics_in, model_in, train, train_on_ranks
+from tests.training.toys import metrics_in, model_in, train, train_on_ranks
 
 NORMED = f"{toys.__name__}.normed:dropout=0.3"
 SGD = {"optimizer": "sgd", "lr": 0.05}  # Adam would magnify rounding where a gradient is near 0
+COHORTS = toys.COHORTS | {"server_share": 0.0}  # as in that version
 # The ranks, and the settings.
 TRAINED = {
     "flat": (1, SGD | {"gar": "krum", "attack": "seesaw"}),

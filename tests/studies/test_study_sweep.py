@@ -189,6 +189,14 @@ def test_a_sweep_of_format_1_stays_done_and_keeps_its_defaults(tmp_path, capsys)
     assert "centered_clipping" in {config.gar for config in left_to_run(path, tmp_path / "new")}
 
 
+def test_cohorts_that_ran_in_format_1_keep_calibrating_on_the_clients_samples(write, tmp_path):
+    cells = read_grid(write("{mode: hierarchical, seed: [0, 1], server_share: [0.1, 0.2]}"))
+    (tmp_path / "old/runs/belief-none-seed0-69c4b441c30c").mkdir(parents=True)  # 0.1.1's name
+    for folder, shares in ("old", {0, 0.2}), ("new", {0.1, 0.2}):
+        runs = make_plan(cells, tmp_path / folder).runs
+        assert len(runs) == 4 and {each.config.server_share for each in runs} == shares
+
+
 def test_a_report_keeps_an_earlier_default_apart_from_the_present_one(tmp_path):
     sweep(read_grid(STORED / "grid.yaml"), shutil.copytree(STORED / "out", tmp_path / "earlier"))
     settings = {"gar": "centered_clipping", "attack": "none", "seed": 1}

@@ -49,6 +49,10 @@ class Defense:
         """
         return []
 
+    def holds_back(self, cohorts: list[np.ndarray]) -> np.ndarray:
+        """Which cohorts to leave out for their members' past, whatever their means are like."""
+        return np.zeros(len(cohorts), dtype=bool)
+
     def state_dict(self) -> dict[str, Any]:
         """Every attribute that is an array, as lists."""
         return {k: v.tolist() for k, v in vars(self).items() if isinstance(v, np.ndarray)}

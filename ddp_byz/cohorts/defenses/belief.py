@@ -1,17 +1,22 @@
 """Removal by inference over all recent cohorts together, which spares an attacker's neighbours."""
 
 import math
+from collections.abc import Container, Iterable
 from typing import Annotated
 
 import numpy as np
 
 from ddp_byz.cohorts.defenses import counting, regression
 from ddp_byz.cohorts.defenses.base import Defense, Odds, Population
+from ddp_byz.cohorts.detectors.harm import CALM
 from ddp_byz.cohorts.rounds import Findings
 from ddp_byz.common.ranges import Range
 
 MAJORITY = 0.5  # if more clients than this look guilty, the detector is the likelier fault
-CALM = 0.7  # a round's mean alignment below this shows that an attack is on
+GANG, GANG_SHARE = 3, 0.15  # the fewest clients, and share, whom unusual data does not explain
+LATEST = 3  # a client is blatant if none of this many of its last flagged cohorts was mild
+ALIKE = 4  # the factor within which the excesses of a gang's members lie
+HOLD = 10  # rounds for which a client who is guilty, but spared, is held back
 
 
 class Belief(Defense):
@@ -30,18 +35,48 @@ class Belief(Defense):
         super().__init__(population)
         self.limit, self.memory = math.log(odds), memory
         self.calm = np.array(CALM)  # an array, so that a resumed run keeps its own
+        self.held = np.zeros(population.clients, dtype=int)  # rounds left
 
     def flag(self, findings: Findings) -> np.ndarray:
-        return (findings.excess > 1) | findings.misaligned
+        return findings.unfit
+
+    def holds_back(self, cohorts: list[np.ndarray]) -> np.ndarray:
+        return np.array([self.held[cohort].any() for cohort in cohorts])
 
     def update(self, cohorts: list[np.ndarray], findings: Findings) -> list[tuple[int, str]]:
         readings = {"excess": findings.excess, "alignment": findings.alignment}
+        if findings.mild is not None:
+            readings["mild"] = findings.mild
         self.ledger.note_cohorts(cohorts, self.memory, **readings)
-        by_loss, removed = self._weigh_losses()
+        by_loss, flagged = self._weigh_losses()
         by_alignment, reversing = self._weigh_alignments()
         self.suspicion = (1 + np.tanh(np.maximum(by_loss, by_alignment) / 2)) / 2
-        removed = reversing | removed
-        return sorted(removed.items())
+        guilty = reversing | flagged
+        spared = [] if findings.mild is None or not guilty else self._spared(guilty, flagged)
+        self.held = (self.held - 1).clip(0)
+        self.held[[*guilty]] = [HOLD * (client in spared) for client in guilty]
+        return sorted(removal for removal in guilty.items() if removal[0] not in spared)
+
+    def _spared(self, guilty: Iterable[int], flagged: Container[int]) -> list[int]:
+        """Those whose data may be the cause: newcomers, and mild cases with few others alike."""
+        ledger = self.ledger
+        gone = np.intersect1d([removal.worker for removal in ledger.removals], ledger.members)
+        suspects = np.array([*map(self._mild_excess, [*ledger.ids[self.suspicion > 0.5], *gone])])
+
+        def may_be_its_data(client: int) -> bool:
+            if ledger.ids[client] != client:  # it inherited the data of one who was removed
+                return True
+            excess = self._mild_excess(client) if client in flagged else 1.0
+            alike = np.sum((suspects < ALIKE * excess) & (excess < ALIKE * suspects))
+            return excess < math.inf and alike < max(GANG, GANG_SHARE * len(ledger.ids))
+
+        return [*filter(may_be_its_data, guilty)]
+
+    def _mild_excess(self, worker: int) -> float:
+        """The least excess of its latest flagged cohorts: infinite if none is mild, 1 if none."""
+        excess, mild = (self.ledger.readings[name] for name in ("excess", "mild"))
+        latest = np.flatnonzero((self.ledger.members == worker).any(1) & (excess > 1))[-LATEST:]
+        return excess[latest].min(initial=np.inf, where=mild[latest] > 0) if len(latest) else 1.0
 
     def _weigh_losses(self) -> tuple[np.ndarray, dict[int, str]]:
         ledger, rounds, excess = self.ledger, self.ledger.rounds, self.ledger.readings["excess"]

@@ -25,7 +25,7 @@ def calibrated(detector: Detector, settings: dict[str, Any], clean_run: CleanRun
     detector.settings = ours = {name: settings.get(name) for name in LENGTH_SETTINGS}
     if detector.file is not None:
         detector.load_state_dict(load_tensors(Path(detector.file).expanduser()))
-        if detector.settings != ours:
+        if detector.settings != ours or bool(detector.rehearsal) != bool(detector.regret_limit):
             detector.settings = ours
             detector.set_thresholds(clean_run)
     elif detector.spec.partition(":")[0] not in DETECTORS:

@@ -1,5 +1,6 @@
-"""The detector: a scorer of cohorts, the gate on its losses, a length limit, and alignment."""
+"""The detector: a scorer of cohorts, the gate on its losses, and length, alignment and harm."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
@@ -11,13 +12,16 @@ from torch import Tensor, nn
 from ddp_byz.cohorts.detectors.alignment import Alignment, Direction, Reading
 from ddp_byz.cohorts.detectors.formats import FORMAT_VERSION, Format1Alignment, upgraded
 from ddp_byz.cohorts.detectors.gate import Gate
+from ddp_byz.cohorts.detectors.harm import RegretLimit, Rehearsal
 from ddp_byz.cohorts.detectors.lengths import LengthLimit
 from ddp_byz.cohorts.detectors.vae import VAE
-from ddp_byz.cohorts.rounds import CleanRun, Findings, Round
+from ddp_byz.cohorts.rounds import ODD_RUN, CleanRun, Findings, Round
 from ddp_byz.common import specs
 from ddp_byz.errors import InputError
 
 DETECTORS: specs.Table = {"vae": VAE}
+ODD_MARGIN = 2.0  # over the loss of the calibration's unusual client, up to which a loss is mild
+MILD_LENGTH = 3.0  # and the excess of a mild length, which is about twice its limit
 
 
 class Scorer(Protocol):
@@ -37,6 +41,10 @@ class Detector:
     direction: Tensor
     alignment: Alignment
     length_limit: LengthLimit | None  # None in a run that began under format 1, which had none
+    # These three need samples that the server holds.
+    rehearsal: Rehearsal | None = None
+    regret_limit: RegretLimit | None = None
+    odd_loss: float = 0.0  # the highest loss that an honest client's unusual data gave
 
     def __init__(self, scorer: Scorer, spec: str, model: nn.Module, file: str | None = None):
         self.scorer, self.spec, self.file = scorer, spec, file
@@ -62,15 +70,23 @@ class Detector:
 
     def set_thresholds(self, clean_run: CleanRun) -> None:
         """Measure run 0 with the scorer and the direction as they are."""
-        rounds = _finite(clean_run(0))
-        losses, readings = zip(*((self._losses(r), self._read(r)) for r in rounds), strict=True)
+        losses, readings, regrets = [], [], []
+        for round in _finite(clean_run(0)):
+            losses.append(self._losses(round))
+            readings.append(self._read(round))
+            if self.rehearsal:
+                regrets.append(self.rehearsal.forecast(round, np.arange(len(round.means))).regret())
         if not np.isfinite(np.concatenate(losses)).all():
             raise InputError(f"--detector {self.spec} gave a clean cohort a non-finite loss.")
         self.gate = Gate.fit(losses)
         self.alignment, self.length_limit = Alignment.fit(readings), LengthLimit.fit(readings)
+        self.regret_limit = RegretLimit.fit(readings, regrets) if regrets else None
+        if self.rehearsal:
+            odd = np.concatenate([self._losses(round) for round in clean_run(ODD_RUN)])
+            self.odd_loss = float(odd.max(initial=0, where=np.isfinite(odd)))
 
     def examine(self, round: Round) -> Findings:
-        """What the losses, the lengths and the alignments say of each cohort."""
+        """What the losses, the lengths, the alignments and the rehearsal say of each cohort."""
         losses, reading = self._losses(round), self._read(round)
         by_length, limit = np.zeros(len(losses)), {}
         if self.length_limit is not None:
@@ -79,7 +95,24 @@ class Detector:
         excess = np.maximum(by_loss, by_length)
         alignment, misaligned = self.alignment.judge(reading)
         alignment[excess > 1] = np.nan
-        return Findings(losses, flagged, excess, alignment, misaligned, gate | limit)
+        findings = Findings(losses, flagged, excess, alignment, misaligned, gate | limit)
+        if not (self.rehearsal and self.regret_limit):
+            return findings
+        harmful = np.zeros(len(losses), dtype=bool)
+        if len(fit := np.flatnonzero(~findings.unfit)) > 1:
+            forecast = self.rehearsal.forecast(round, fit)
+            worst, regret = self.regret_limit.judge(forecast, reading, fit, alignment)
+            harmful[worst] = True
+            findings.gate.update(regret)
+        mild = (excess > 1) & (by_length <= MILD_LENGTH) & (losses <= ODD_MARGIN * self.odd_loss)
+        return findings._replace(harmful=harmful, mild=mild)
+
+    def trial(self, round: Round) -> Findings:
+        """What `examine` would find. The thresholds stay as they are."""
+        twin = copy.copy(self)
+        for name in ("gate", "length_limit", "regret_limit"):
+            setattr(twin, name, copy.copy(getattr(self, name)))
+        return twin.examine(round)
 
     def _read(self, round: Round) -> Reading:
         self.direction = self.direction.to(round.means.device)
@@ -105,6 +138,8 @@ class Detector:
             "scorer": getattr(self.scorer, "state_dict", dict)(),
             "gate": dataclasses.asdict(self.gate),
             "length_limit": self.length_limit and dataclasses.asdict(self.length_limit),
+            "regret_limit": self.regret_limit and dataclasses.asdict(self.regret_limit),
+            "odd_loss": self.odd_loss,
             "alignment": {"direction": self.direction.cpu(), "table": self.alignment.table},
         }
 
@@ -118,6 +153,8 @@ class Detector:
             load(state["scorer"])
         self.settings, self.gate = state["settings"], Gate(**state["gate"])
         self.length_limit = state["length_limit"] and LengthLimit(**state["length_limit"])
+        self.regret_limit = state["regret_limit"] and RegretLimit(**state["regret_limit"])
+        self.odd_loss = state["odd_loss"]
         self.direction, table = state["alignment"]["direction"], state["alignment"]["table"]
         self.alignment = Alignment(table) if self.length_limit else Format1Alignment(table)
 

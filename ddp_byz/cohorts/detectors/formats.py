@@ -25,7 +25,8 @@ def upgraded(state: dict[str, Any]) -> dict[str, Any]:
     if state["spec"].partition(":")[0] == "vae":
         tensors = dict(zip(VAE_TENSORS, scorer["weights"], strict=True))
         scorer = tensors | {"_extra_state": scorer["spectrum"]}
-    return state | {"format_version": 2, "scorer": scorer, "length_limit": None, "settings": {}}
+    absent = {"length_limit": None, "regret_limit": None, "odd_loss": 0.0, "settings": {}}
+    return state | {"format_version": 2, "scorer": scorer} | absent
 
 
 class Format1Alignment(Alignment):

@@ -31,8 +31,8 @@ class LengthLimit:
     def fit(cls, clean: Sequence[Reading]) -> Self:
         return cls(
             np.maximum.accumulate([r.position for r in clean]).tolist(),
-            _highest_ahead([r.lengths.max() for r in clean]),
-            _highest_ahead([max(r.scores.max(), -MARGIN * r.scores.min()) for r in clean]),
+            highest_ahead([r.lengths.max() for r in clean]),
+            highest_ahead([max(r.scores.max(), -MARGIN * r.scores.min()) for r in clean]),
             float(max(r.lengths.max() / _short(r.lengths) for r in clean)),
         )
 
@@ -59,6 +59,6 @@ def _short(lengths: np.ndarray) -> float:
     return max(float(np.quantile(lengths, 0.1, method="lower")), TINY)
 
 
-def _highest_ahead(peaks: list[float]) -> list[float]:
+def highest_ahead(peaks: list[float]) -> list[float]:
     """A run may lag behind the clean one, so each round looks from half as many rounds on."""
     return [float(max(TINY, *peaks[step // 2 :])) for step in range(len(peaks))]

@@ -1,0 +1,135 @@
+"""The server tries a round on its own samples, and leaves out the cohorts that hold it back.
+
+Copies of an honest update, or a slight push, look honest in any one cohort. They show in the
+round's sum, which then lowers the server's loss far less than some of its cohorts would.
+"""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
+
+from ddp_byz.cohorts.detectors.alignment import TINY, Reading
+from ddp_byz.cohorts.detectors.gate import MARGIN
+from ddp_byz.cohorts.detectors.lengths import highest_ahead
+from ddp_byz.cohorts.rounds import Round
+
+SAMPLES_PER_CLIENT = 30  # for the slope, so that it costs a share of the clients' own work
+BATCH = 250  # the curvature is measured on one
+STRIDE = 0.25  # of a mean, over which the change of the logits is measured
+FEWEST = 0.2  # the share of the cohorts that always stays
+SMOOTHING = 0.3  # the weight of the latest round's regret
+CALM = 0.7  # a round's mean alignment below this shows that an attack is on
+FORESIGHT = 1.0  # what a deviation of alignment is worth, in clean regrets
+
+
+class Forecast(NamedTuple):
+    """The relative change of the server's loss, to second order, under any mean of cohorts."""
+
+    slopes: np.ndarray  # (cohorts,)
+    curvature: np.ndarray  # (cohorts, cohorts)
+
+    def change(self, kept: np.ndarray) -> float:
+        return float(self.slopes[kept].mean() + self.curvature[kept][:, kept].mean() / 2)
+
+    def best(self) -> np.ndarray:
+        """Which cohorts stay, when the worst is left out for as long as that helps."""
+        slopes, curvature = self
+        kept, pulls = np.ones(len(slopes), dtype=bool), curvature.sum(1)
+        for left in range(len(slopes) - 1, max(1, int(FEWEST * len(slopes))) - 1, -1):
+            slope, bend = slopes @ kept, pulls @ kept
+            without = (slope - slopes) / left
+            without += (bend - 2 * pulls + curvature.diagonal()) / (2 * left**2)
+            worst = np.where(kept, without, np.inf).argmin()
+            if not without[worst] < slope / (left + 1) + bend / (2 * (left + 1) ** 2):
+                break
+            kept[worst] = False
+            pulls = pulls - curvature[worst]
+        return kept
+
+    def regret(self) -> float:
+        """How much more the best cohorts lower the loss than all of them do."""
+        return self.change(np.ones(len(self.slopes), dtype=bool)) - self.change(self.best())
+
+
+class Rehearsal:
+    """The server's own samples, and a copy of the model on which it tries cohorts' means."""
+
+    def __init__(self, model: nn.Module, inputs: Tensor, labels: Tensor) -> None:
+        self.model, self.inputs, self.labels = copy.deepcopy(model), inputs, labels
+        for module in self.model.modules():  # no dropout, and each batch's own statistics
+            module.training = bool(getattr(module, "track_running_stats", False))
+        self.parameters = [p for p in self.model.parameters() if p.requires_grad]
+
+    @torch.no_grad()
+    def forecast(self, round: Round, chosen: np.ndarray) -> Forecast:
+        """For the cohorts with these indices. Successive rounds take the samples in turn."""
+        count = min(len(self.labels), SAMPLES_PER_CLIENT * sum(map(len, round.cohorts)))
+        samples = (torch.arange(count) + round.step * count) % len(self.labels)
+        batches = samples.tensor_split(-(-count // BATCH))
+        steps = round.step_size * round.means[chosen].float()
+        loss, gradient = self._gradient(round.weights, batches)
+
+        inputs = self.inputs[batches[round.step % len(batches)]]
+        logits = self._logits(round.weights, inputs)
+        moved = torch.stack([self._logits(round.weights - STRIDE * s, inputs) for s in steps])
+        changes, chances = (moved - logits) / STRIDE, logits.softmax(1)
+        # Cross-entropy's curvature is the covariance of the logits' changes under the softmax.
+        spread = ((changes - (changes * chances).sum(2, keepdim=True)) * chances.sqrt()).flatten(1)
+        terms = -steps @ gradient, spread @ spread.T / len(inputs)
+        return Forecast(*(term.cpu().double().numpy() / max(loss, TINY) for term in terms))
+
+    @torch.enable_grad()
+    def _gradient(self, weights: Tensor, batches: Sequence[Tensor]) -> tuple[float, Tensor]:
+        """The loss on these batches of samples, and its gradient."""
+        gradients = [torch.zeros_like(parameter) for parameter in self.parameters]
+        for parameter, gradient in zip(self.parameters, gradients, strict=True):
+            parameter.grad = gradient
+        total = weights.new_zeros(())
+        for batch in batches:
+            logits = self._logits(weights, self.inputs[batch])
+            loss = nn.functional.cross_entropy(logits, self.labels[batch]) / len(batches)
+            loss.backward()
+            total += loss.detach()
+        return float(total), parameters_to_vector(gradients)
+
+    def _logits(self, weights: Tensor, inputs: Tensor) -> Tensor:
+        vector_to_parameters(weights, self.parameters)
+        return self.model(inputs)
+
+
+@dataclass
+class RegretLimit:
+    """The regret of a clean run's rounds, at each position along the direction."""
+
+    positions: list[float]
+    highest: list[float]  # the highest smoothed regret about there or later
+    recent: float = 0.0  # this run's smoothed regret
+
+    @classmethod
+    def fit(cls, clean: Sequence[Reading], regrets: Sequence[float]) -> Self:
+        smoothed = [regrets[0]]
+        for regret in regrets[1:]:
+            smoothed.append(smoothed[-1] + SMOOTHING * (regret - smoothed[-1]))
+        positions = np.maximum.accumulate([r.position for r in clean]).tolist()
+        return cls(positions, highest_ahead(smoothed))
+
+    def judge(
+        self, forecast: Forecast, reading: Reading, chosen: np.ndarray, alignment: np.ndarray
+    ) -> tuple[np.ndarray, dict[str, float]]:
+        """Which of the chosen cohorts to leave out: none, unless the round shows an attack."""
+        clean = reading.shrinkage * float(np.interp(reading.position, self.positions, self.highest))
+        self.recent += SMOOTHING * (float(np.nan_to_num(forecast.regret())) - self.recent)
+        readings = {"regret": self.recent, "regret_limit": MARGIN * clean}
+        trusted = alignment[np.isfinite(alignment)]
+        if self.recent <= MARGIN * clean and trusted.sum() >= CALM * len(trusted):
+            return chosen[:0], readings
+        # The next loss is ruled by the balance of the classes, and lasting progress by alignment.
+        scores = reading.scores[chosen]
+        worth = FORESIGHT * clean * scores / max(scores.std(), TINY)
+        return chosen[~forecast._replace(slopes=forecast.slopes - worth).best()], readings
