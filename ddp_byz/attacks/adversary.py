@@ -9,7 +9,7 @@ import torch
 
 from ddp_byz.attacks.base import Attack, AttackBase, Corruption
 from ddp_byz.attacks.corruptions import Absent
-from ddp_byz.attacks.trials import KnownRule
+from ddp_byz.attacks.trials import Examine, KnownDetector, KnownRule
 from ddp_byz.common import seeds
 from ddp_byz.common.ranges import Natural, Range
 from ddp_byz.errors import InputError
@@ -39,6 +39,7 @@ class Adversary:
         self.context = attack.context  # of the next call
         self.is_omniscient = isinstance(attack, Attack)
         self.searches_rule = isinstance(attack, Attack) and attack.searches_rule
+        self.searches_detector = isinstance(attack, Attack) and attack.searches_detector
         self.poisons = isinstance(attack, Corruption) and type(attack).poison != Corruption.poison
         self.sends_nothing = isinstance(attack, Absent)
         self.needs_own = attack.reads_own or timing != Timing()
@@ -110,10 +111,12 @@ class Adversary:
         attackers: np.ndarray,
         context: Context,
         told: Context | None = None,
+        examine: Examine | None = None,
     ) -> Updates:
         """The attackers' rows, from the honest rows and their own, as far as it reads them.
 
-        `told` is the context of the rule in trials, if it is not the attack's own.
+        `told` is the context of the rule in trials, if it is not the attack's own. `examine`
+        is the detector in trials.
         """
         attack, f = self.attack, len(attackers)
         seen = honest if self.is_omniscient else own
@@ -122,6 +125,8 @@ class Adversary:
         attack.begin(seen, context)
         if self.rule:
             attack.rule = KnownRule(self.rule, told or context, seen, attackers)
+        if isinstance(attack, Attack) and examine:
+            attack.detector = KnownDetector(examine, context, seen, attackers)
         if isinstance(attack, Attack) and own is not None and attack.reads_own:
             attack.own = own.stored()
         try:
@@ -133,7 +138,7 @@ class Adversary:
             attack.keep_state([rows, *attack.rows_in_state()])
         except NonFinite:  # training has diverged
             rows = seen.full(torch.nan)
-        vars(attack).update(rule=None, own=None)  # they hold the step's rows
+        vars(attack).update(rule=None, detector=None, own=None)  # they hold the step's rows
         if len(rows) not in (1, f):
             raise InputError(f"{self.spec} returned {len(rows)} rows; it must return 1 or {f}.")
         return rows if len(rows) == f else rows.repeat(f)

@@ -5,7 +5,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 import torch
 
-from ddp_byz.attacks.trials import KnownRule
+from ddp_byz.attacks.trials import KnownDetector, KnownRule
 from ddp_byz.common import seeds
 from ddp_byz.rules.part import Part
 from ddp_byz.updates import Updates
@@ -36,6 +36,8 @@ class Attack(AttackBase):
     """Omniscient: `forge(honest, f)` returns f rows, or one that all attackers send."""
 
     searches_rule: ClassVar[bool] = False  # whether it calls `self.rule.trial`
+    searches_detector: ClassVar[bool] = False  # whether it calls `self.detector.trial`
+    detector: KnownDetector | None = None  # with that flag, in a run that has a detector
     reads_own = False
     own: Updates  # with `reads_own`, the rows that the attackers would have sent
 

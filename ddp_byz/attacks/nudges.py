@@ -39,6 +39,7 @@ class Nudge(Attack):
 class Patient(Attack):
     """`nudge`, with the largest size that costs no attacker any weight in the run's rule.
 
+    Where there is a detector, it is instead the largest that gets no attacker's cohort dropped.
     Against a rule that remembers, it pays to use only a `share` of that size, and to `stretch` the
     whole row, which gives it more pull and leaves every cosine as it is.
     """
@@ -46,7 +47,7 @@ class Patient(Attack):
     push: Push = "alie"
     share: Annotated[float, Range(above=0, at_most=1)] = 1.0
     stretch: Positive = 1.0
-    reads_own = searches_rule = True
+    reads_own = searches_rule = searches_detector = True
 
     def forge(self, honest: Updates, f: int) -> Updates:
         push = push_of(self.push, honest)
@@ -58,8 +59,10 @@ class Patient(Attack):
         assert rule is not None
 
         def weights(size: float) -> np.ndarray:
-            rows = honest.stack(self.stretch * (self.own + size * push))
-            found = rule.trial(rows).weights_on(self.own)
+            forged = self.stretch * (self.own + size * push)
+            if self.detector:
+                return self.detector.trial(forged).passes
+            found = rule.trial(honest.stack(forged)).weights_on(self.own)
             return np.ones(len(self.own)) if found is None else found[0]  # a median has none
 
         if not (unpushed := weights(0)).any():

@@ -1,13 +1,19 @@
 """The defence as attackers know it: they may try it on rows of their own making."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
+from ddp_byz.errors import InputError
 from ddp_byz.rules import Pipeline
 from ddp_byz.rules.context import Context
 from ddp_byz.updates import Updates
+
+Examine = Callable[[torch.Tensor], Any]  # from the cohorts' means to a detector's findings
 
 
 @dataclass(frozen=True)
@@ -47,3 +53,31 @@ class KnownRule:
         places = np.concatenate([places, np.delete(np.arange(len(rows)), places)])
         ids = np.concatenate([self.honest.workers, self.attackers])
         return rows[places].sent_by(ids)[ids.argsort()]
+
+
+class DetectorTrial(NamedTuple):
+    passes: np.ndarray  # for each attacker: whether its cohort is found fit
+    findings: Any  # the detector's, with an entry for each of `context.cohorts`
+
+
+@dataclass(frozen=True)
+class KnownDetector:
+    """An attack's `self.detector`, for one round of hierarchical mode."""
+
+    examine: Examine
+    context: Context
+    honest: Updates
+    attackers: np.ndarray
+
+    def trial(self, forged: Updates) -> DetectorTrial:
+        """What the detector would find if the attackers sent these rows, or all this one row."""
+        context, f = self.context, len(self.attackers)
+        if len(forged) not in (1, f):
+            raise InputError(f"detector.trial takes 1 row or {f}, not {len(forged)}.")
+        places = np.concatenate([np.setdiff1d(context.present, self.attackers), self.attackers])
+        is_in = np.array([np.isin(places, cohort) for cohort in context.cohorts])
+        assert context.counts is not None
+        counts = is_in * context.counts[places]
+        rows = self.honest.stack(forged.repeat(f // len(forged)))
+        findings = self.examine((counts / counts.sum(1, keepdims=True) @ rows).local())
+        return DetectorTrial(~findings.unfit[is_in[:, -f:].argmax(0)], findings)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ddp_byz.attacks import Adversary
+from ddp_byz.attacks.trials import Examine
 from ddp_byz.cohorts import Round, Server
 from ddp_byz.distributed.buffers import BufferMedian
 from ddp_byz.distributed.decision import Auditing, Decision, Submission
@@ -86,10 +87,11 @@ class Aggregator:
         elif len(honest):
             if adversary.searches_rule and adversary.rule is self.rule:
                 self._show_rule_state()
+            examine = self._show_detector(context) if adversary.searches_detector else None
             theirs = attacking if adversary.attack.reads_own else NO_ONE
             if (seen := exchange.show(honest, theirs, self.attacker_hosts)) is not None:
                 forged = adversary.make(
-                    seen[: len(honest)], seen[len(honest) :], attacking, context
+                    seen[: len(honest)], seen[len(honest) :], attacking, context, examine=examine
                 )
                 # Rows that draw on the attackers' own are computed before those are overwritten.
                 exchange.replace(attacking, forged.stored() if len(theirs) else forged)
@@ -102,6 +104,17 @@ class Aggregator:
             state = ranks.share(self.rule.state_dict() if ranks.is_root else {})
             if not ranks.is_root:
                 self.rule.load_state_dict(state)
+
+    def _show_detector(self, context: Context) -> Examine | None:
+        """Likewise the detector, if there is one."""
+        ranks, detector = self.exchange.ranks, self.server and self.server.detector
+        if detector is None:
+            return None
+        if ranks.size > 1:
+            state = ranks.share(detector.state_dict() if ranks.is_root else {})
+            if not ranks.is_root:
+                detector.load_state_dict(state)
+        return lambda means: detector.trial(Round.of(means, context))
 
     def _judge(
         self, server: Server, means: Updates, decision: Decision, context: Context

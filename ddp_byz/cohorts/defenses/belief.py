@@ -8,11 +8,11 @@ import numpy as np
 
 from ddp_byz.cohorts.defenses import counting, regression
 from ddp_byz.cohorts.defenses.base import Defense, Odds, Population
-from ddp_byz.cohorts.detectors.harm import CALM
 from ddp_byz.cohorts.rounds import Findings
 from ddp_byz.common.ranges import Range
 
 MAJORITY = 0.5  # if more clients than this look guilty, the detector is the likelier fault
+CALM = 0.7  # a round's mean alignment below this shows that an attack is on
 GANG, GANG_SHARE = 3, 0.15  # the fewest clients, and share, whom unusual data does not explain
 LATEST = 3  # a client is blatant if none of this many of its last flagged cohorts was mild
 ALIKE = 4  # the factor within which the excesses of a gang's members lie

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from ddp_byz.cohorts.detectors.alignment import TINY, Reading
-from ddp_byz.cohorts.detectors.gate import MARGIN
 from ddp_byz.cohorts.detectors.lengths import highest_ahead
 from ddp_byz.cohorts.rounds import Round
 
@@ -23,8 +22,8 @@ SAMPLES_PER_CLIENT = 30  # for the slope, so that it costs a share of the client
 BATCH = 250  # the curvature is measured on one
 STRIDE = 0.25  # of a mean, over which the change of the logits is measured
 FEWEST = 0.2  # the share of the cohorts that always stays
-SMOOTHING = 0.3  # the weight of the latest round's regret
-CALM = 0.7  # a round's mean alignment below this shows that an attack is on
+SMOOTHING = 0.3  # the weight of the latest round
+ON_COURSE = 0.7  # the lowest smoothed mean alignment at which all cohorts stay
 FORESIGHT = 1.0  # what a deviation of alignment is worth, in clean regrets
 
 
@@ -110,6 +109,7 @@ class RegretLimit:
     positions: list[float]
     highest: list[float]  # the highest smoothed regret about there or later
     recent: float = 0.0  # this run's smoothed regret
+    course: float = 1.0  # and its smoothed mean alignment
 
     @classmethod
     def fit(cls, clean: Sequence[Reading], regrets: Sequence[float]) -> Self:
@@ -125,9 +125,11 @@ class RegretLimit:
         """Which of the chosen cohorts to leave out: none, unless the round shows an attack."""
         clean = reading.shrinkage * float(np.interp(reading.position, self.positions, self.highest))
         self.recent += SMOOTHING * (float(np.nan_to_num(forecast.regret())) - self.recent)
-        readings = {"regret": self.recent, "regret_limit": MARGIN * clean}
         trusted = alignment[np.isfinite(alignment)]
-        if self.recent <= MARGIN * clean and trusted.sum() >= CALM * len(trusted):
+        self.course += SMOOTHING * ((float(trusted.mean()) if len(trusted) else 1) - self.course)
+        readings = {"regret": self.recent, "regret_limit": clean, "course": self.course}
+        # There is no margin, since choosing among honest cohorts does no harm.
+        if self.recent <= clean and self.course >= ON_COURSE:
             return chosen[:0], readings
         # The next loss is ruled by the balance of the classes, and lasting progress by alignment.
         scores = reading.scores[chosen]
