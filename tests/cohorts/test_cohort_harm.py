@@ -48,4 +48,4 @@ def test_the_best_cohorts_balance_one_another():
     forecast = Forecast(np.full(6, -0.1), np.outer(pulls, pulls))
     assert forecast.best().tolist() == [True] * 4 + [False] * 2
     assert forecast.regret() == pytest.approx(0.5)
-    assert Forecast(np.arange(10.0), np.zeros((10, 10))).best().tolist() == [True] * 2 + [False] * 8
+    assert Forecast(np.arange(10.0), np.zeros((10, 10))).best().tolist() == [True] * 3 + [False] * 7

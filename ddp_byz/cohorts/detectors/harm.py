@@ -21,7 +21,7 @@ from ddp_byz.cohorts.rounds import Round
 SAMPLES_PER_CLIENT = 30  # for the slope, so that it costs a share of the clients' own work
 BATCH = 250  # the curvature is measured on one
 STRIDE = 0.25  # of a mean, over which the change of the logits is measured
-FEWEST = 0.2  # the share of the cohorts that always stays
+FEWEST, FEWEST_SHARE = 3, 0.2  # the cohorts that always stay: every rule can run on three
 SMOOTHING = 0.3  # the weight of the latest round
 ON_COURSE = 0.7  # the lowest smoothed mean alignment at which all cohorts stay
 FORESIGHT = 1.0  # what a deviation of alignment is worth, in clean regrets
@@ -40,7 +40,7 @@ class Forecast(NamedTuple):
         """Which cohorts stay, when the worst is left out for as long as that helps."""
         slopes, curvature = self
         kept, pulls = np.ones(len(slopes), dtype=bool), curvature.sum(1)
-        for left in range(len(slopes) - 1, max(1, int(FEWEST * len(slopes))) - 1, -1):
+        for left in reversed(range(max(FEWEST, int(FEWEST_SHARE * len(slopes))), len(slopes))):
             slope, bend = slopes @ kept, pulls @ kept
             without = (slope - slopes) / left
             without += (bend - 2 * pulls + curvature.diagonal()) / (2 * left**2)
