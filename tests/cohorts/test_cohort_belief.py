@@ -104,12 +104,12 @@ def test_regression_recovers_each_clients_alignment_from_cohorts_of_any_size():
     assert (log_odds > 20).tolist() == [False, False, False, True, False]
 
 
-def spared(mild, blatant=(), faint=(), stays=False):
+def spared(mild, blatant=(), faint=(), stays=False, pull=100):
     """Who is removed and who is held back, of 100 clients. With `stays`, data is the cause."""
     rng, sizes = np.random.default_rng(0), CohortSizes(4, 4)
     belief, removed = make_defense("belief", 100, 30, sizes), []
     pulls = np.zeros(100)
-    pulls[list(mild)], pulls[list(blatant)], pulls[list(faint)] = 1, 10, 0.2
+    pulls[list(mild)], pulls[list(blatant)], pulls[list(faint)] = 1, pull, 0.2
     for round in range(30):
         cohorts = draw_cohorts(100, sizes, 1, rng)
         sums = np.array([pulls[cohort].sum() for cohort in cohorts])
@@ -131,6 +131,7 @@ def test_a_few_mild_cases_are_held_back_and_not_removed():
 def test_a_gang_is_removed_however_mild_and_so_is_one_blatant_client():
     assert spared(range(30)) == ([*range(30)], [])
     assert spared([], blatant=[7]) == ([7], [])
+    assert spared([0], blatant=range(1, 30), pull=10) == ([*range(30)], [])  # its weakest member
 
 
 def test_no_place_is_emptied_twice():

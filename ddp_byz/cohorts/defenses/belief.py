@@ -15,7 +15,7 @@ MAJORITY = 0.5  # if more clients than this look guilty, the detector is the lik
 CALM = 0.7  # a round's mean alignment below this shows that an attack is on
 GANG, GANG_SHARE = 3, 0.15  # the fewest clients, and share, whom unusual data does not explain
 LATEST = 3  # a client is blatant if none of this many of its last flagged cohorts was mild
-ALIKE = 4  # the factor within which the excesses of a gang's members lie
+ALIKE = 6  # the factor within which the excesses of a gang's members lie
 HOLD = 10  # rounds for which a client who is guilty, but spared, is held back
 
 
@@ -61,22 +61,23 @@ class Belief(Defense):
         """Those whose data may be the cause: newcomers, and mild cases with few others alike."""
         ledger = self.ledger
         gone = np.intersect1d([removal.worker for removal in ledger.removals], ledger.members)
-        suspects = np.array([*map(self._mild_excess, [*ledger.ids[self.suspicion > 0.5], *gone])])
+        suspects = [*ledger.ids[self.suspicion > 0.5], *gone]
+        others = np.array([self._latest_flags(worker)[0] for worker in suspects])
 
         def may_be_its_data(client: int) -> bool:
             if ledger.ids[client] != client:  # it inherited the data of one who was removed
                 return True
-            excess = self._mild_excess(client) if client in flagged else 1.0
-            alike = np.sum((suspects < ALIKE * excess) & (excess < ALIKE * suspects))
-            return excess < math.inf and alike < max(GANG, GANG_SHARE * len(ledger.ids))
+            excess, is_mild = self._latest_flags(client) if client in flagged else (1.0, True)
+            alike = np.sum((others < ALIKE * excess) & (excess < ALIKE * others))
+            return is_mild and alike < max(GANG, GANG_SHARE * len(ledger.ids))
 
         return [*filter(may_be_its_data, guilty)]
 
-    def _mild_excess(self, worker: int) -> float:
-        """The least excess of its latest flagged cohorts: infinite if none is mild, 1 if none."""
+    def _latest_flags(self, worker: int) -> tuple[float, bool]:
+        """The least excess of its latest flagged cohorts, or 1, and whether any of them is mild."""
         excess, mild = (self.ledger.readings[name] for name in ("excess", "mild"))
         latest = np.flatnonzero((self.ledger.members == worker).any(1) & (excess > 1))[-LATEST:]
-        return excess[latest].min(initial=np.inf, where=mild[latest] > 0) if len(latest) else 1.0
+        return min(excess[latest], default=1.0), bool(mild[latest].any())
 
     def _weigh_losses(self) -> tuple[np.ndarray, dict[int, str]]:
         ledger, rounds, excess = self.ledger, self.ledger.rounds, self.ledger.readings["excess"]
