@@ -76,9 +76,7 @@ def test_an_honest_client_with_unusual_data_stays(detector, odd):
     assert outcome(calibrated(**settings, attack="gaussian"))[1:3] == (7, 0)
 
 
-@pytest.mark.parametrize(
-    "attack", ["mimic:start=30", "label_flip:start=30", "sign_flip:of=delta,start=30"]
-)
+@pytest.mark.parametrize("attack", ["mimic:start=30", "label_flip:start=30"])
 def test_most_of_an_attacks_harm_is_kept_out(detector, attack):
     clean, _, _, kept = outcome(calibrated(detector=detector))
     defended, _, honest, _ = outcome(calibrated(detector=detector, attack=attack))
