@@ -107,7 +107,7 @@ class Aggregator:
 
     def _show_detector(self, context: Context) -> Examine | None:
         """Likewise the detector, if there is one."""
-        ranks, detector = self.exchange.ranks, self.server and self.server.detector
+        ranks, detector = self.exchange.ranks, self.server.detector if self.server else None
         if detector is None:
             return None
         if ranks.size > 1:

@@ -25,8 +25,8 @@ def upgraded(state: dict[str, Any]) -> dict[str, Any]:
     if state["spec"].partition(":")[0] == "vae":
         tensors = dict(zip(VAE_TENSORS, scorer["weights"], strict=True))
         scorer = tensors | {"_extra_state": scorer["spectrum"]}
-    absent = {"length_limit": None, "regret_limit": None, "odd_loss": 0.0, "settings": {}}
-    return state | {"format_version": 2, "scorer": scorer} | absent
+    absent = {"length_limit": None, "regret_limit": None, "odd_loss": 0.0}
+    return state | {"format_version": 2, "scorer": scorer, "settings": {}} | absent
 
 
 class Format1Alignment(Alignment):
