@@ -16,9 +16,9 @@ VIEWS = (
     "long-run detail",
 )
 WITHOUT_PAST = 3  # the first views need no earlier step
-RUNNING = np.float32([[0.9], [0.98], [0.98]])  # the decays of the running means
+RUNNING = np.array([[0.9], [0.98], [0.98]], np.float32)  # the decays of the running means
 SPANS = ("in this step", "in the last few steps", "over many steps")
-DECAYS = np.float32([[0], [0.8], [0.98]])  # of each view's cosines, one for each span
+DECAYS = np.array([[0], [0.8], [0.98]], np.float32)  # of each view's cosines, one for each span
 WOBBLE_RATE = 0.05
 NOISE = 0.3  # of the median worker's ties, which are its squared cosines with all others
 ACQUAINTED = 50  # steps, after which a pair's past counts in full
