@@ -34,12 +34,15 @@ grid:
     - mda
     - smea
     - caf
+    - dnc
     - dnc:coordinates=10000
+    - centered_clipping
     - centered_clipping:tau=10
     - centered_clipping:tau=0.2
     - signguard
     - fltrust
     - foolsgold
+    - witness
     - nnm+median
     - nnm+trimmed_mean
     - nnm+krum
@@ -62,6 +65,9 @@ grid:
     - fang_krum
     - fang_trim
     - mimic
+    - nudge
+    - patient
+    - absent
     - sign_flip
     - noise
     - gaussian

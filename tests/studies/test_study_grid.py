@@ -147,7 +147,15 @@ def test_the_shipped_configs_pass_the_check(path):
 
 @pytest.mark.parametrize(
     ("name", "runs"),
-    [("first", 48), ("seesaw", 60), ("bucketing", 45), ("thesis", 244), ("past_thesis", 111)],
+    [
+        ("first", 48),
+        ("seesaw", 60),
+        ("bucketing", 45),
+        ("thesis", 244),
+        ("past_thesis", 199),
+        ("witness", 1300),
+        ("rivals", 220),
+    ],
 )
 def test_the_shipped_studies_apply_in_every_cell(name, runs):
     cells = read_grid(CONFIGS / "studies" / f"{name}.yaml")

@@ -81,7 +81,9 @@ def test_a_clients_buffers_travel_only_to_its_edge(four_ranks):
 
 
 def test_a_rule_knows_the_model_the_layers_and_lasting_ids():
-    made = trainer(gar=f"{__name__}.Spy", attack="nan", **COHORTS)
+    made = trainer(
+        gar=f"{__name__}.Spy", attack="nan", server_share=0.0, **COHORTS
+    )  # so that it keeps every clean cohort
     calibrate(made)
     for step in range(12):
         before = made.task.weights.clone()

@@ -220,12 +220,17 @@ def test_a_backdoor_succeeds_when_undefended_and_bf16_learns(tmp_path, device_na
 
 
 @pytest.mark.parametrize("attack", ["sign_flip", "nan"])
-def test_attackers_are_removed_and_their_places_go_to_honest_clients(attack, tmp_path):
-    summary = train(tmp_path, attack=attack, **COHORTS)
+@pytest.mark.parametrize("server_share", [0.0, 0.1])
+def test_attackers_are_removed_and_their_places_go_to_honest_clients(
+    attack, server_share, tmp_path
+):
+    summary = train(tmp_path, attack=attack, server_share=server_share, **COHORTS)
     assert sorted(removal["client"] for removal in summary["removals"]) == [9, 10, 11]
     assert (summary["attackers_removed"], summary["honest_removed"]) == (3, 0)
     assert summary["last_attacker_round"] == summary["removals"][-1]["round"]
-    assert summary["accuracy"] > 0.9 and toys.metrics_in(tmp_path)[-1]["flagged"] == 0
+    assert summary["accuracy"] > 0.9
+    if not server_share:  # a server that rehearses also drops clean cohorts that would not help
+        assert toys.metrics_in(tmp_path)[-1]["flagged"] == 0
 
 
 def test_a_round_with_every_cohort_flagged_leaves_the_model(tmp_path):
