@@ -4,12 +4,15 @@ import ast
 import functools
 import hashlib
 import importlib.util
+import os
 import site
 import sys
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from ddp_byz import tasks
 from ddp_byz.common import specs
@@ -28,6 +31,7 @@ BASELINE: dict[str, Any] = {
     **{"audit": 0, "removed": "replace"},
 }
 LIBRARIES = sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()
+LIBRARIES += (f"{Path(torch.__file__).parents[1]}{os.sep}",)  # clusters put it on PYTHONPATH
 
 
 def identity(config: Config) -> dict[str, Any]:
@@ -84,7 +88,7 @@ def _gather_sources(name: str, sources: dict[str, str]) -> None:
         return
     tree = ast.parse(Path(file).read_bytes())
     sources[name] = ast.unparse(tree)
-    for imported in _imports(tree, sys.modules[name].__package__):
+    for imported in _imports(tree, sys.modules[name].__package__ or name):
         _gather_sources(imported, sources)
 
 
