@@ -9,7 +9,7 @@ import torch
 
 from ddp_byz.attacks import Adversary
 from ddp_byz.attacks.trials import Examine
-from ddp_byz.cohorts import Round, Server
+from ddp_byz.cohorts import Detector, Round, Server
 from ddp_byz.distributed.buffers import BufferMedian
 from ddp_byz.distributed.decision import Auditing, Decision, Submission
 from ddp_byz.distributed.exchanges import Exchange, RootExchange
@@ -99,22 +99,24 @@ class Aggregator:
 
     def _show_rule_state(self) -> None:
         """Attackers know the rule as it is now, even where only rank 0 runs it."""
-        ranks = self.exchange.ranks
-        if isinstance(self.exchange, RootExchange) and ranks.size > 1:
-            state = ranks.share(self.rule.state_dict() if ranks.is_root else {})
-            if not ranks.is_root:
-                self.rule.load_state_dict(state)
+        if isinstance(self.exchange, RootExchange):
+            self._copy_from_root(self.rule)
 
     def _show_detector(self, context: Context) -> Examine | None:
         """Likewise the detector, if there is one."""
-        ranks, detector = self.exchange.ranks, self.server.detector if self.server else None
+        detector = self.server.detector if self.server else None
         if detector is None:
             return None
-        if ranks.size > 1:
-            state = ranks.share(detector.state_dict() if ranks.is_root else {})
-            if not ranks.is_root:
-                detector.load_state_dict(state)
+        self._copy_from_root(detector)
         return lambda means: detector.trial(Round.of(means, context))
+
+    def _copy_from_root(self, part: Pipeline | Detector) -> None:
+        """Give every rank's part the state that rank 0's has."""
+        ranks = self.exchange.ranks
+        if ranks.size > 1:
+            state = ranks.share(part.state_dict() if ranks.is_root else {})
+            if not ranks.is_root:
+                part.load_state_dict(state)
 
     def _judge(
         self, server: Server, means: Updates, decision: Decision, context: Context
